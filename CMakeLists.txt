@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.24)
+set(CMAKE_BUILD_TYPE Release CACHE STRING "")
+project(hopgt LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+include_directories(csrc)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall$<SEMICOLON>-Wextra$<SEMICOLON>-Wno-psabi>)
+
+# GCC's OpenMP shares the thread pool of the libgomp that torch has loaded. Any other runtime would
+# be a second one in the process, which aborts on macOS, so those builds use plain threads.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
+  find_package(OpenMP)
+endif()
+
+add_library(cpu_runtime OBJECT csrc/cpu/bindings.cpp csrc/cpu/parallel.cpp)
+target_link_libraries(cpu_runtime PUBLIC pybind11::module Threads::Threads
+                                         $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+# Each instruction set is a module of its own, so the linker can never hand the AVX-512 copy of an
+# inline function to baseline code. Every source in an operator's folder is a kernel.
+file(GLOB cpu_kernels CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
+function(add_cpu_module name)
+  Python_add_library(${name} MODULE WITH_SOABI ${cpu_kernels})
+  target_link_libraries(${name} PRIVATE cpu_runtime)
+  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+endfunction()
+
+add_cpu_module(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  add_cpu_module(avx2 ${avx2_flags})
+  add_cpu_module(avx512 ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()

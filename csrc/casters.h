@@ -1,0 +1,65 @@
+// Converts Python arguments for the kernels, through attributes alone: no torch header or library.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "view.h"
+
+namespace hopgt {
+
+namespace py = pybind11;
+
+inline DType dtype_of(py::handle tensor) {
+  static constexpr std::pair<const char*, DType> kNames[] = {
+      {"torch.float32", DType::kFloat32},   {"torch.int64", DType::kInt64},
+      {"torch.int32", DType::kInt32},       {"torch.float64", DType::kFloat64},
+      {"torch.bfloat16", DType::kBFloat16}, {"torch.float16", DType::kFloat16},
+      {"torch.uint8", DType::kUInt8},       {"torch.bool", DType::kUInt8}};
+  const std::string name = py::str(tensor.attr("dtype"));
+  for (const auto& [known, dtype] : kNames) {
+    if (name == known) return dtype;
+  }
+  throw py::type_error("no kernel takes a tensor of " + name);
+}
+
+// Loads the aggregate `Record` from a Python tuple that has its `Fields` in order.
+template <class Record, class... Fields>
+struct RecordCaster {
+  PYBIND11_TYPE_CASTER(Record, py::detail::const_name("tuple"));
+
+  bool load(py::handle source, bool) {
+    value = std::apply([](auto... fields) { return Record{fields...}; },
+                       source.cast<std::tuple<Fields...>>());
+    return true;
+  }
+};
+
+template <class Kernel>
+void def_kernel(py::module_& module, const char* name, Kernel kernel) {
+  module.def(name, kernel, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace hopgt
+
+template <>
+struct pybind11::detail::type_caster<hopgt::View> {
+  PYBIND11_TYPE_CASTER(hopgt::View, const_name("Tensor | None"));
+
+  bool load(handle tensor, bool) {
+    if (tensor.is_none()) return true;
+    const tuple shape = tensor.attr("shape"), stride = tensor.attr("stride")();
+    if (shape.size() > hopgt::View::kMaxRank) return false;
+    value.pointer = reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>());
+    value.dtype = hopgt::dtype_of(tensor);
+    value.rank = static_cast<int>(shape.size());
+    for (int dim = 0; dim < value.rank; ++dim) {
+      value.shape[dim] = shape[dim].cast<int64_t>();
+      value.stride[dim] = stride[dim].cast<int64_t>();
+    }
+    return true;
+  }
+};

@@ -1,0 +1,36 @@
+// The CPU modules' functions. hopgt/_native/baseline.pyi has their Python signatures.
+#include "casters.h"
+#include "cpu/parallel.h"
+
+namespace hopgt {
+
+void raise_pending_signals() {
+  py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+namespace {
+
+py::list instruction_sets() {
+  py::list names;
+  names.append("baseline");
+#ifdef __x86_64__
+#define HAS __builtin_cpu_supports
+  if (!(HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2"))) return names;
+  names.append("avx2");
+  if (!(HAS("avx512f") && HAS("avx512dq") && HAS("avx512bw") && HAS("avx512vl"))) return names;
+  names.append("avx512");
+#undef HAS
+#endif
+  return names;
+}
+
+void bind(py::module_& module) { module.def("instruction_sets", &instruction_sets); }
+
+}  // namespace
+}  // namespace hopgt
+
+// Compiled once and linked into each module, where Python calls the entry that has the file's name.
+PYBIND11_MODULE(baseline, module) { hopgt::bind(module); }
+PYBIND11_MODULE(avx2, module) { hopgt::bind(module); }
+PYBIND11_MODULE(avx512, module) { hopgt::bind(module); }

@@ -1,0 +1,73 @@
+#include "cpu/parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace hopgt {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+// Handlers need the GIL, for which a busy interpreter makes us wait up to 5 ms.
+constexpr auto kSignalPeriod = std::chrono::milliseconds(100);
+
+struct Abandoned {};
+
+thread_local const std::atomic<bool>* loop_failed = nullptr;
+thread_local bool is_worker = false;
+thread_local Clock::time_point last_signal_check;
+
+void run_on_threads(int threads, const std::function<void(int)>& work) {
+  if (threads <= 1) return work(0);
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+#else
+  std::vector<std::thread> workers;
+  for (int thread = 1; thread < threads; ++thread) workers.emplace_back(work, thread);
+  work(0);
+  for (auto& worker : workers) worker.join();
+#endif
+}
+
+}  // namespace
+
+void check_interrupt() {
+  if (loop_failed && loop_failed->load(std::memory_order_relaxed)) throw Abandoned{};
+  if (is_worker) return;
+  const auto now = Clock::now();
+  if (now - last_signal_check < kSignalPeriod) return;
+  last_signal_check = now;
+  raise_pending_signals();
+}
+
+void parallel_for(int64_t tasks, int threads, const std::function<void(int64_t, int)>& body) {
+  std::atomic<int64_t> next_task = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
+  run_on_threads(static_cast<int>(std::min<int64_t>(threads, tasks)), [&](int thread) {
+    const auto* outer_failed = std::exchange(loop_failed, &failed);
+    const bool was_worker = std::exchange(is_worker, is_worker || thread > 0);
+    try {
+      for (int64_t task = next_task++; task < tasks; task = next_task++) {
+        check_interrupt();
+        body(task, thread);
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+    loop_failed = outer_failed;
+    is_worker = was_worker;
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace hopgt

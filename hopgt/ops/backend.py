@@ -1,0 +1,81 @@
+"""Chooses which implementation of an operator runs."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+import torch
+
+Backend = Literal["native", "triton", "reference"]
+
+TRITON_OPERATORS = ("hop_attention", "edge_attention", "selective_scan")
+CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph")
+
+
+class _Choice(threading.local):  # torch.compile cannot trace a ContextVar.
+    def __init__(self) -> None:
+        self.forced: Backend | None = None
+
+
+_choice = _Choice()
+
+
+@contextmanager
+def use_backend(backend: Backend) -> Iterator[None]:
+    """Forces a back end in this thread. `"triton"` affects attention and the scan only."""
+    if backend not in get_args(Backend):
+        raise ValueError(f"use_backend: expected one of {get_args(Backend)}, got {backend!r}")
+    previous, _choice.forced = _choice.forced, backend
+    try:
+        yield
+    finally:
+        _choice.forced = previous
+
+
+def backend_for(name: str, device: torch.device | str) -> Backend:
+    """The back end that the operator `name` would use now for tensors on `device`."""
+    if name not in TRITON_OPERATORS + CUDA_OPERATORS:
+        known = TRITON_OPERATORS + CUDA_OPERATORS
+        raise ValueError(f"backend_for: expected a name among {known}, got {name!r}")
+    return _resolve(name, torch.device(device).type, _choice.forced)
+
+
+@torch.compiler.assume_constant_result
+def _resolve(name: str, device_type: str, forced: Backend | None) -> Backend:
+    if forced == "reference":
+        return "reference"
+    if name in CUDA_OPERATORS:
+        return "native" if device_type in ("cpu", "cuda") else _fall_back(device_type)
+    if forced == "triton":
+        if device_type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError(
+                f"{name}: the triton back end needs CUDA tensors or TRITON_INTERPRET=1, "
+                f"got {device_type} tensors"
+            )
+        return "triton"
+    if device_type == "cpu":
+        return "native"
+    if forced == "native":
+        raise ValueError(
+            f"{name}: the native back end needs CPU tensors, got {device_type} tensors"
+        )
+    return "triton" if device_type == "cuda" and _has_triton() else _fall_back(device_type)
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def _fall_back(device_type: str) -> Backend:
+    warnings.warn(
+        f"hopgt has no kernel that runs on this {device_type} device, and uses the slower reference",
+        stacklevel=2,
+    )
+    return "reference"

@@ -1,0 +1,68 @@
+import os
+from importlib import import_module
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import hopgt
+from hopgt import _native
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _poison_fresh_buffers(monkeypatch):
+    """Makes `torch.empty` return NaN, so that an output that a kernel skips is noticed."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=_native.INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    monkeypatch.setattr(_native, "cpu", import_module(f"hopgt._native.{request.param}"))
+
+
+@pytest.fixture(params=[1, 2, 5])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[*_native.INSTRUCTION_SETS, "triton"])
+def float_device(request, monkeypatch):
+    """Runs a test of attention or the scan on each of their kernels. Gives the device to use."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+        with hopgt.use_backend("triton"):
+            yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    else:
+        monkeypatch.setattr(_native, "cpu", import_module(f"hopgt._native.{request.param}"))
+        yield torch.device("cpu")
+
+
+@pytest.fixture(params=_native.INSTRUCTION_SETS)
+def search_device(request, monkeypatch):
+    """Runs a test of the partition or KNN on each of their kernels. Gives the device to use."""
+    monkeypatch.setattr(_native, "cpu", import_module(f"hopgt._native.{request.param}"))
+    return torch.device("cpu")

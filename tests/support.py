@@ -1,0 +1,31 @@
+"""Helpers that the tests and the benchmarks share."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("HOPGT_DATA", ROOT.parent / "shared" / "data"))
+
+# Bounds on ‖out − ref‖ / ‖ref‖ against a float64 reference. A half type may round a few times.
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def real_graph(name):
+    """The folder of a real graph. Skips the test where the data is absent."""
+    if not (DATA / name).exists():
+        pytest.skip(f"no graph {name} in {DATA}")
+    return DATA / name
+
+
+def relative_error(actual, expected, floor=1e-30):
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return float((actual - expected).norm() / expected.norm().clamp(min=floor))
+
+
+def assert_close(actual, expected, tolerance=None, name="result", floor=1e-30):
+    error = relative_error(actual, expected, floor)
+    assert error <= (tolerance or TOLERANCE[actual.dtype]), f"{name}: relative error {error:.3g}"
