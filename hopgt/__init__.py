@@ -1,5 +1,8 @@
 """Fused PyTorch operators for learning on heterogeneous graphs."""
 
+from importlib import import_module
+from types import ModuleType
+
 from hopgt import ops, reference
 from hopgt.ops.backend import backend_for, use_backend
 
@@ -11,3 +14,10 @@ __all__ = [
     "reference",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These need PyG, which `import hopgt` does not.
+    if name in ("data", "transforms"):
+        return import_module(f"hopgt.{name}")
+    raise AttributeError(f"module 'hopgt' has no attribute {name!r}")

@@ -1,0 +1,67 @@
+"""The fields that a graph has, whatever its source."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+
+SPLITS = ("train", "val", "test")
+DEFAULT_SHARES = (0.6, 0.2, 0.2)
+VALIDATION_SHARE = 0.2
+"""The share of the training nodes that validates, where a source has no validation nodes."""
+
+
+def is_labelled(y: Tensor) -> Tensor:
+    return y >= 0 if y.dim() == 1 else ~y.isnan().any(1)
+
+
+def stratified_split(y: Tensor, among: Tensor, shares: tuple[float, ...], seed: int) -> Tensor:
+    """Deals the nodes of the mask `among` into parts 0, 1, ...; the others get -1.
+
+    Each class, or each set of classes, is dealt in the given shares. Its first node goes to part
+    0, so that no class is tested without having been trained on.
+    """
+    nodes = among.nonzero()[:, 0]
+    nodes = nodes[torch.randperm(len(nodes), generator=torch.Generator().manual_seed(seed))]
+    classes = y[nodes] if y.dim() == 1 else y[nodes].unique(dim=0, return_inverse=True)[1]
+    classes, order = classes.sort(stable=True)
+    nodes = nodes[order]
+    # Multiples of the golden ratio fill [0, 1) evenly over any run, however short.
+    position = torch.arange(len(nodes), dtype=torch.float64) * 0.6180339887498949 % 1
+    part = torch.bucketize(position, torch.tensor(shares[:-1]).double().cumsum(0), right=True)
+    if y.dim() == 1:
+        part[classes.diff(prepend=classes.new_tensor([-1])) != 0] = 0
+    return torch.full((len(y),), -1).index_put_((nodes,), part)
+
+
+def set_labels(store: Any, y: Tensor, classes: list[str], split: Tensor | None, seed: int) -> None:
+    """`split` holds indices into SPLITS, or -1. What it lacks is drawn from `seed`."""
+    labelled = is_labelled(y)
+    if split is None:
+        split = stratified_split(y, labelled, DEFAULT_SHARES, seed)
+    split = split.where(labelled, -1)
+    if not (split == 1).any():
+        shares = (1 - VALIDATION_SHARE, VALIDATION_SHARE)
+        split = stratified_split(y, split == 0, shares, seed).maximum(split)
+    store.y, store.classes = y, classes
+    for index, name in enumerate(SPLITS):
+        store[f"{name}_mask"] = split == index
+
+
+def set_relations(
+    data: HeteroData, relations: dict[tuple[str, str, str], Tensor], directed: bool
+) -> None:
+    """Stores the relations in sorted order, each with its reverse unless `directed`."""
+    relations = dict(relations)
+    if not directed:
+        for (source, name, destination), edge_index in list(relations.items()):
+            reverse = destination, f"rev_{name}", source
+            if reverse in relations:
+                raise ValueError(
+                    f"the relation {'__'.join(reverse)} has the name of the reverse that is added "
+                    f"for {name}: remove it, or read the graph as directed"
+                )
+            relations[reverse] = edge_index.flip(0)
+    for relation in sorted(relations):
+        data[relation].edge_index = relations[relation]

@@ -1,0 +1,15 @@
+"""Imports that need more than torch and numpy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def needs_extra(feature: str, extra: str) -> Iterator[None]:
+    """Turns a missing library into a message that says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{feature} needs {error.name}: pip install 'hopgt[{extra}]'", name=error.name
+        ) from None
