@@ -7,7 +7,7 @@
 #include <tuple>
 #include <utility>
 
-#include "view.h"
+#include "sets.h"
 
 namespace hopgt {
 
@@ -63,3 +63,11 @@ struct pybind11::detail::type_caster<hopgt::View> {
     return true;
   }
 };
+
+#define HOPGT_RECORD(Record, ...)                     \
+  template <>                                         \
+  struct pybind11::detail::type_caster<hopgt::Record> \
+      : hopgt::RecordCaster<hopgt::Record, __VA_ARGS__> {}
+
+HOPGT_RECORD(InEdges, hopgt::View, hopgt::View, hopgt::View);
+HOPGT_RECORD(Sets, hopgt::View, hopgt::View, hopgt::View, hopgt::View);

@@ -4,12 +4,17 @@ from importlib import import_module
 from types import ModuleType
 
 from hopgt import ops, reference
+from hopgt.hops import Hops
+from hopgt.ops import hop_attention, hop_partition
 from hopgt.ops.backend import backend_for, use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Hops",
     "backend_for",
+    "hop_attention",
+    "hop_partition",
     "ops",
     "reference",
     "use_backend",

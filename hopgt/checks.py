@@ -29,7 +29,7 @@ class Checks:
         return f"{self.operator_name}: expected {name} {expected}, got {actual}"
 
     def floats(self, name: str, value: Any, shape: Shape, like: Tensor | None = None) -> None:
-        """`like` fixes the dtype, though float32 may stand beside a half type, as under autocast."""
+        """`like` fixes the dtype, though float32 and half types may mix, as under autocast."""
         self.tensor(name, value, shape, FLOAT_DTYPES)
         if like is not None and accumulation_dtype(value.dtype) != accumulation_dtype(like.dtype):
             raise TypeError(self.message(name, f"to have dtype {like.dtype}", value.dtype))

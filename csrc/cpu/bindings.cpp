@@ -1,5 +1,7 @@
 // The CPU modules' functions. hopgt/_native/baseline.pyi has their Python signatures.
 #include "casters.h"
+#include "cpu/group_edges/group_edges.h"
+#include "cpu/hop_partition/hop_partition.h"
 #include "cpu/parallel.h"
 
 namespace hopgt {
@@ -25,7 +27,13 @@ py::list instruction_sets() {
   return names;
 }
 
-void bind(py::module_& module) { module.def("instruction_sets", &instruction_sets); }
+void bind(py::module_& module) {
+  module.def("instruction_sets", &instruction_sets);
+  def_kernel(module, "group_edges", &group_edges);
+  def_kernel(module, "count_hops", &count_hops);
+  def_kernel(module, "fill_hops", &fill_hops);
+  def_kernel(module, "fill_relations", &fill_relations);
+}
 
 }  // namespace
 }  // namespace hopgt

@@ -1,1 +1,44 @@
+from torch import Tensor
+
+# Records are tuples in the order of the C++ struct's fields.
+Record = tuple[object, ...]
+
 def instruction_sets() -> list[str]: ...
+def group_edges(edge_index: Tensor, grouped: Record, threads: int, /) -> None: ...
+def count_hops(
+    graph: Record, targets: Tensor, keep: int, counts: Tensor, threads: int, /
+) -> None: ...
+def fill_hops(
+    graph: Record, targets: Tensor, keep: int, seed: int, sets: Record, threads: int, /
+) -> None: ...
+def fill_relations(
+    graph: Record,
+    edge_type: Tensor | None,
+    targets: Tensor,
+    sets: Record,
+    relations: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def attention_forward(
+    inputs: Record,
+    sets: Record,
+    labels: Record,
+    settings: Record,
+    z: Tensor,
+    softmax: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def attention_backward(
+    inputs: Record,
+    sets: Record,
+    labels: Record,
+    settings: Record,
+    z: Tensor,
+    softmax: Tensor,
+    dz: Tensor,
+    grads: Record,
+    threads: int,
+    /,
+) -> None: ...

@@ -75,7 +75,7 @@ def _has_triton() -> bool:
 @cache
 def _fall_back(device_type: str) -> Backend:
     warnings.warn(
-        f"hopgt has no kernel that runs on this {device_type} device, and uses the slower reference",
+        f"hopgt has no kernel for this {device_type} device, and uses the slower reference",
         stacklevel=2,
     )
     return "reference"

@@ -1,0 +1,22 @@
+// The graph and set layouts of hopgt/ops/group_edges.py and hopgt/sets.py. All are contiguous.
+#pragma once
+
+#include "view.h"
+
+namespace hopgt {
+
+struct InEdges {
+  View starts, sources, edge_ids;
+
+  HOPGT_SHARED int64_t num_rows() const { return starts.shape[0] - 1; }
+};
+
+struct Sets {
+  View counts, starts, members, bitmaps;
+};
+
+HOPGT_SHARED bool is_bitmap(int64_t hop, int64_t count, int64_t num_nodes) {
+  return hop >= 2 && count > num_nodes / 32;
+}
+
+}  // namespace hopgt

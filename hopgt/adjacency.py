@@ -1,0 +1,31 @@
+"""Turns each accepted form of a graph into a plain `edge_index`."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def as_edge_index(graph: Any) -> tuple[Any, int | None]:
+    """Returns `edge_index`, in the order of storage, and the node count if `graph` states one.
+
+    Sparse matrices follow PyG's `adj_t`: a row is a destination. Other input passes through.
+    """
+    if _is_instance(graph, "torch_sparse", "SparseTensor"):
+        row, column, _ = graph.coo()
+        return torch.stack([column, row]), max(graph.sparse_sizes())
+    if _is_instance(graph, "torch_geometric", "EdgeIndex"):
+        sizes = graph.sparse_size()
+        return graph.as_tensor(), None if None in sizes else max(sizes)
+    if isinstance(graph, Tensor) and graph.layout != torch.strided:
+        if graph.sparse_dim() != 2:
+            raise ValueError(f"expected a sparse matrix, got shape {list(graph.shape)}")
+        # Coalescing would reorder the entries under their `edge_type`.
+        return graph.to_sparse_coo()._indices().flip(0), max(graph.shape[:2])
+    return graph, None
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    # An instance implies that its package is loaded, so hopgt need not import it.
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

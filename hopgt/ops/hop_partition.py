@@ -1,0 +1,154 @@
+"""Hop partition: count the sets, allocate, fill."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopgt import _native, reference, sets
+from hopgt.adjacency import as_edge_index
+from hopgt.checks import Checks
+from hopgt.hops import Hops
+from hopgt.memory import memory_limit
+from hopgt.ops.backend import backend_for
+from hopgt.ops.group_edges import group_edges
+from hopgt.reference.random import draw_seed
+
+_PROBE_TARGETS = 512
+
+
+@torch.compiler.disable
+def hop_partition(
+    edge_index: Any,
+    num_hops: int,
+    *,
+    num_nodes: int | None = None,
+    targets: Tensor | None = None,
+    node_type: Tensor | None = None,
+    edge_type: Tensor | None = None,
+    max_per_hop: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Hops:
+    """S_k(u) = {w : the shortest path from w to u has k edges}, for k = 0 .. num_hops.
+
+    Args:
+        edge_index: [2, E] as (source, destination), a PyG `EdgeIndex`, or a torch or torch-sparse
+            sparse matrix with a row per destination.
+        num_nodes: N. By default the length of `node_type`, the size of a sparse input, or one more
+            than the largest index.
+        targets: [T], in any order and with repeats. By default all nodes.
+        node_type: [N], for `hop_attention`'s `type_emb`.
+        edge_type: [E], for its `relation_emb`. Parallel edges keep the smallest.
+        max_per_hop: keeps a uniform sample of at most this many nodes of each set.
+        generator: seeds that sample.
+    """
+    check = Checks("hop_partition")
+    edge_index, stated_nodes = as_edge_index(edge_index)
+    check.indices("edge_index", edge_index, [2, "E"])
+    num_hops = check.integer("num_hops", num_hops)
+    if num_nodes is not None:
+        num_nodes = check.integer("num_nodes", num_nodes)
+    if node_type is not None:
+        check.indices("node_type", node_type, ["N" if num_nodes is None else num_nodes])
+        check.in_range("node_type", node_type)
+        num_nodes = len(node_type)
+    if num_nodes is None:
+        num_nodes = stated_nodes
+    needed_nodes = check.in_range("edge_index", edge_index, num_nodes)
+    if targets is not None:
+        check.indices("targets", targets, ["T"])
+        needed_nodes = max(needed_nodes, check.in_range("targets", targets, num_nodes))
+    num_nodes = check.integer("num_nodes", num_nodes or needed_nodes, highest=sets.MAX_NODES)
+    if edge_type is not None:
+        check.indices("edge_type", edge_type, [edge_index.size(1)])
+        check.in_range("edge_type", edge_type)
+    if max_per_hop is not None:
+        max_per_hop = check.integer("max_per_hop", max_per_hop, lowest=1)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(check.message("generator", "to be a torch.Generator", repr(generator)))
+    device = edge_index.device
+    num_targets = num_nodes if targets is None else len(targets)
+    _require_memory(16 * max(num_targets, 1) * (num_hops + 1) + 8 * num_nodes, device)
+
+    if backend_for("hop_partition", device) == "reference":
+        return reference.hop_partition(
+            edge_index,
+            num_hops,
+            num_nodes=num_nodes,
+            targets=targets,
+            node_type=node_type,
+            edge_type=edge_type,
+            max_per_hop=max_per_hop,
+            generator=generator,
+        )
+
+    targets = torch.arange(num_nodes, device=device) if targets is None else _own(targets)
+    seed = 0 if max_per_hop is None else int(draw_seed(device, generator))
+    keep = min(max_per_hop or num_nodes, num_nodes)
+    search = _CpuSearch(edge_index, edge_type, num_nodes, num_hops, keep, seed)
+    _refuse_early(search, targets, num_nodes, num_hops)
+    layout = sets.Layout.of(search.count(targets), num_nodes)
+    _require_memory(layout.nbytes, device)
+    stored = layout.allocate()
+    relations = None if edge_type is None else targets.new_empty(int(stored.counts[:, 1:2].sum()))
+    search.fill(targets, stored, relations)
+    node_type = None if node_type is None else _own(node_type)
+    return Hops._of(stored, targets, num_nodes, node_type, relations)
+
+
+class _CpuSearch:
+    """A graph prepared for the C++ search. Each set keeps its `keep` lowest-hashing members."""
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        edge_type: Tensor | None,
+        num_nodes: int,
+        num_hops: int,
+        keep: int,
+        seed: int,
+    ) -> None:
+        self.graph = group_edges(edge_index, num_nodes, with_ids=edge_type is not None)
+        self.edge_type = None if edge_type is None else edge_type.long()
+        self.num_hops, self.keep, self.seed = num_hops, keep, seed
+
+    def count(self, targets: Tensor) -> Tensor:
+        counts = targets.new_zeros(len(targets), self.num_hops + 1)
+        _native.cpu.count_hops(self.graph, targets, self.keep, counts, torch.get_num_threads())
+        return counts
+
+    def fill(self, targets: Tensor, stored: sets.Sets, relations: Tensor | None) -> None:
+        threads = torch.get_num_threads()
+        _native.cpu.fill_hops(self.graph, targets, self.keep, self.seed, stored, threads)
+        if relations is not None and len(relations):
+            _native.cpu.fill_relations(
+                self.graph, self.edge_type, targets, stored, relations, threads
+            )
+
+
+def _own(indices: Tensor) -> Tensor:
+    """A copy, so that a later change by the caller cannot reach a kernel unchecked."""
+    return indices.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+
+
+def _refuse_early(search: _CpuSearch, targets: Tensor, num_nodes: int, num_hops: int) -> None:
+    """Counting sets that can never fit may take hours, so a sample of the targets goes first."""
+    worst_case = len(targets) * (num_hops + 1) * min(4 * search.keep, num_nodes // 8)
+    if worst_case < memory_limit(targets.device) or len(targets) < 4 * _PROBE_TARGETS:
+        return
+    picks = torch.randint(
+        len(targets), [_PROBE_TARGETS], generator=torch.Generator().manual_seed(0)
+    )
+    counts = search.count(targets[picks.to(targets.device)])
+    # Leaving out the largest rows keeps one unlucky pick from refusing a partition that fits.
+    typical = counts[counts.sum(1).argsort()[: _PROBE_TARGETS - 8]]
+    sample_bytes = sets.Layout.of(typical, num_nodes).nbytes
+    _require_memory(sample_bytes * len(targets) // _PROBE_TARGETS, targets.device)
+
+
+def _require_memory(nbytes: int, device: torch.device) -> None:
+    if nbytes > (limit := memory_limit(device)):
+        raise MemoryError(
+            f"hop_partition: the hop sets need about {nbytes / 1e9:,.1f} GB, and {device} has "
+            f"{limit / 1e9:,.1f} GB. Pass fewer `targets` at a time, or sample with `max_per_hop`"
+        )
