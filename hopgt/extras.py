@@ -10,6 +10,7 @@ def needs_extra(feature: str, extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        library = str(error.name).partition(".")[0]
         raise ModuleNotFoundError(
-            f"{feature} needs {error.name}: pip install 'hopgt[{extra}]'", name=error.name
+            f"{feature} needs {library}: pip install 'hopgt[{extra}]'", name=error.name
         ) from None

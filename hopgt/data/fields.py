@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
@@ -16,13 +18,12 @@ def is_labelled(y: Tensor) -> Tensor:
     return y >= 0 if y.dim() == 1 else ~y.isnan().any(1)
 
 
-def stratified_split(y: Tensor, among: Tensor, shares: tuple[float, ...], seed: int) -> Tensor:
-    """Deals the nodes of the mask `among` into parts 0, 1, ...; the others get -1.
+def stratified_split(y: Tensor, nodes: Tensor, shares: tuple[float, ...], seed: int) -> Tensor:
+    """Deals `nodes` into parts 0, 1, ...; the others get -1.
 
     Each class, or each set of classes, is dealt in the given shares. Its first node goes to part
     0, so that no class is tested without having been trained on.
     """
-    nodes = among.nonzero()[:, 0]
     nodes = nodes[torch.randperm(len(nodes), generator=torch.Generator().manual_seed(seed))]
     classes = y[nodes] if y.dim() == 1 else y[nodes].unique(dim=0, return_inverse=True)[1]
     classes, order = classes.sort(stable=True)
@@ -38,12 +39,18 @@ def stratified_split(y: Tensor, among: Tensor, shares: tuple[float, ...], seed: 
 def set_labels(store: Any, y: Tensor, classes: list[str], split: Tensor | None, seed: int) -> None:
     """`split` holds indices into SPLITS, or -1. What it lacks is drawn from `seed`."""
     labelled = is_labelled(y)
+
+    def draw(among: Tensor, shares: tuple[float, ...]) -> Tensor:
+        # In the order of the ids, so that reordering a table moves no node to another part.
+        nodes = among.nonzero()[:, 0]
+        order = pc.sort_indices(pa.array([store.ids[node] for node in nodes.tolist()], pa.string()))
+        return stratified_split(y, nodes[order.to_numpy().astype("int64")], shares, seed)
+
     if split is None:
-        split = stratified_split(y, labelled, DEFAULT_SHARES, seed)
+        split = draw(labelled, DEFAULT_SHARES)
     split = split.where(labelled, -1)
-    if not (split == 1).any():
-        shares = (1 - VALIDATION_SHARE, VALIDATION_SHARE)
-        split = stratified_split(y, split == 0, shares, seed).maximum(split)
+    if (split == 0).any() and not (split == 1).any():
+        split = draw(split == 0, (1 - VALIDATION_SHARE, VALIDATION_SHARE)).maximum(split)
     store.y, store.classes = y, classes
     for index, name in enumerate(SPLITS):
         store[f"{name}_mask"] = split == index

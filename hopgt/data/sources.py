@@ -5,13 +5,21 @@ from pathlib import Path
 from torch_geometric.data import HeteroData
 
 from hopgt.data.generated import generate_graph
+from hopgt.data.published import DATASETS, load_dataset
 from hopgt.data.tables import read_tables
-
-DATASETS: dict[str, object] = {}
 
 
 def load_graph(source: str | Path | None, *, directed: bool = False) -> HeteroData:
-    """A folder of tables, or for None the generated graph."""
+    """A folder of tables, one of `DATASETS`, or for None the generated graph.
+
+    All have the fields that `read_tables` describes. A folder wins over a dataset of its name.
+    """
     if source is None:
         return generate_graph(directed=directed)
-    return read_tables(source, directed=directed)
+    if Path(source).is_dir():
+        return read_tables(source, directed=directed)
+    if str(source).lower() in DATASETS:
+        return load_dataset(str(source).lower(), directed)
+    raise FileNotFoundError(
+        f"{source}: neither a folder with nodes/ and edges/, nor one of {', '.join(DATASETS)}"
+    )

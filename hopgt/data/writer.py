@@ -1,0 +1,56 @@
+"""A graph as a folder of Parquet tables."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+from torch_geometric.data import HeteroData
+
+from hopgt.data.fields import SPLITS, is_labelled
+
+
+def write_tables(data: HeteroData, path: str | Path) -> None:
+    """Writes a graph with the fields of `read_tables` into a new or empty folder.
+
+    The reverse relations that reading adds are left out.
+    """
+    path = Path(path)
+    if path.exists() and any(path.iterdir()):
+        raise FileExistsError(f"{path}: is not empty")
+    ids = {name: pa.array(store.ids, pa.string()) for name, store in data.node_items()}
+    tables = {("nodes", name): _node_table(store, ids[name]) for name, store in data.node_items()}
+    relations = {edge_type: store.edge_index for edge_type, store in data.edge_items()}
+    for (source, name, destination), edge_index in relations.items():
+        forward = relations.get((destination, name[4:], source)) if name[:4] == "rev_" else None
+        if forward is None or not forward.flip(0).equal(edge_index):
+            src, dst = edge_index.numpy(force=True)
+            tables["edges", f"{source}__{name}__{destination}"] = pa.table(
+                {"src": ids[source].take(src), "dst": ids[destination].take(dst)}
+            )
+    for _, name in tables:
+        if Path(name).name != name or name.startswith("."):
+            raise ValueError(f"write_tables: the type {name!r} cannot be a file's name")
+    for folder in ("nodes", "edges"):
+        (path / folder).mkdir(parents=True)
+    for (folder, name), table in tables.items():
+        pyarrow.parquet.write_table(table, path / folder / f"{name}.parquet")
+
+
+def _node_table(store: Any, ids: pa.Array) -> pa.Table:
+    columns = {"id": ids}
+    if "y" in store:
+        y, classes = store.y.numpy(force=True), np.array(store.classes)
+        unlabelled = ~is_labelled(store.y).numpy(force=True)
+        labels = classes[y] if y.ndim == 1 else [classes[row == 1].tolist() for row in y]
+        columns["label"] = pa.array(labels, mask=unlabelled)
+        masks = [store[f"{name}_mask"].numpy(force=True) for name in SPLITS]
+        columns["split"] = pa.array(np.select(masks, SPLITS, ""))
+    if "x" in store:
+        x = store.x.numpy(force=True)
+        if "feature_names" in store:
+            columns |= dict(zip(store.feature_names, x.T, strict=True))
+        else:
+            columns["x"] = pa.FixedSizeListArray.from_arrays(x.reshape(-1), x.shape[1])
+    return pa.table(columns)
