@@ -3,9 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
-from hopgt import ops, reference
+from hopgt import nn, ops, reference
 from hopgt.hops import Hops
-from hopgt.ops import hop_attention, hop_partition
+from hopgt.ops import hop_attention, hop_partition, selective_scan
 from hopgt.ops.backend import backend_for, use_backend
 
 __version__ = "0.1.0"
@@ -15,8 +15,10 @@ __all__ = [
     "backend_for",
     "hop_attention",
     "hop_partition",
+    "nn",
     "ops",
     "reference",
+    "selective_scan",
     "use_backend",
 ]
 

@@ -42,3 +42,49 @@ def attention_backward(
     threads: int,
     /,
 ) -> None: ...
+def selective_scan_forward(
+    inputs: Record,
+    cu_seqlens: Tensor | None,
+    softplus: bool,
+    reverse: bool,
+    y: Tensor,
+    last_state: Tensor | None,
+    checkpoints: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
+def selective_scan_backward(
+    inputs: Record,
+    cu_seqlens: Tensor | None,
+    softplus: bool,
+    reverse: bool,
+    grad_y: Tensor,
+    grad_last_state: Tensor | None,
+    checkpoints: Tensor,
+    grads: Record,
+    threads: int,
+    /,
+) -> None: ...
+def causal_conv_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cu_seqlens: Tensor | None,
+    reverse: bool,
+    y: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def causal_conv_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cu_seqlens: Tensor | None,
+    reverse: bool,
+    grad_y: Tensor,
+    grad_x: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor,
+    threads: int,
+    /,
+) -> None: ...

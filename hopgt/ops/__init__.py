@@ -1,11 +1,15 @@
 """The operators: each checks its arguments, picks a back end and registers its gradient."""
 
+from hopgt.ops.causal_conv import causal_conv
 from hopgt.ops.edge_attention import edge_attention
 from hopgt.ops.hop_attention import hop_attention
 from hopgt.ops.hop_partition import hop_partition
+from hopgt.ops.selective_scan import selective_scan
 
 __all__ = [
+    "causal_conv",
     "edge_attention",
     "hop_attention",
     "hop_partition",
+    "selective_scan",
 ]

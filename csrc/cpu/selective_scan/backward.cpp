@@ -1,0 +1,205 @@
+// Takes the chunks last to first. It recomputes a chunk's states from its checkpoint, a few at a
+// time so that they stay in the first-level cache, and then carries their gradient g back.
+#include "cpu/selective_scan/channel_sum.h"
+#include "cpu/selective_scan/worker.h"
+#include "cpu/sequences/parameter_sum.h"
+
+namespace hopgt {
+namespace {
+
+template <class V>
+struct Gradients {
+  const View &y, &last_state, &checkpoints;
+  const ScanTensors& inputs;
+  ParameterSum<V> A, constant_B, constant_C, D, delta_bias;
+  ChannelSum<V> B, C;
+};
+
+template <class V, class Item>
+struct Backward : ScanWorker<V, Item> {
+  using Base = ScanWorker<V, Item>;
+  using Base::B, Base::C, Base::u, Base::delta, Base::drive, Base::y;
+  using Base::inputs, Base::states, Base::slab, Base::blocks;
+  using typename Base::Block;
+
+  Backward(const ScanPlan& plan, const Slab& slab, Gradients<V>& grads)
+      : Base(plan, slab),
+        grads(grads),
+        state(states),
+        d_A(states),
+        d_B(ceil_div<int64_t>(states, simd::kSize<V>) * simd::kSize<V> * kTermStride),
+        d_C(d_B.size()) {}
+
+  // Carries g back over steps of one sequence, and computes nothing else.
+  void carry_back(Interval positions) {
+    for_each_chunk(this->plan.timeline, positions, true, [&](const Chunk& chunk) {
+      C.load_chunk(chunk, slab.group);
+      for (Block& block : blocks) {
+        load_tiles(chunk, block);
+        if (chunk.runs->closes) this->load_state(grads.last_state, *chunk.runs, block, block.carry);
+        for (int t = chunk.steps - 1; t >= 0; --t) {
+          const Item* c = C.at(t, 0);
+          V* g = block.carry;
+          for (int64_t n = 0; n < states; ++n) {
+            g[n] = (g[n] + d_y[t] * c[n]) * simd::exp2(delta[t] * block.rate[n]);
+          }
+        }
+      }
+    });
+  }
+
+  void differentiate(int64_t span) {
+    for_each_chunk(this->plan.timeline, this->plan.span(span), true, [&](const Chunk& chunk) {
+      B.load_chunk(chunk, slab.group);
+      C.load_chunk(chunk, slab.group);
+      for (int64_t block = slab.begin; block < slab.end; ++block)
+        differentiate_tile(chunk, span, block);
+      grads.B.take(chunk, slab, d_B.data());
+      grads.C.take(chunk, slab, d_C.data());
+    });
+  }
+
+  void load_tiles(const Chunk& chunk, Block& block) {
+    this->load_steps(chunk, block, delta_slope);
+    chunk.load(grads.y, block.channels, d_y);
+    if (!inputs.z) return;
+    chunk.load(inputs.z, block.channels, d_z);
+    for (int t = 0; t < chunk.steps; ++t) {
+      const V z = d_z[t], sigmoid = simd::sigmoid(z);
+      d_z[t] = d_y[t] * simd::silu_slope(z, sigmoid);  // It still lacks the factor y.
+      d_y[t] *= z * sigmoid;
+    }
+  }
+
+  void differentiate_tile(const Chunk& chunk, int64_t span, int64_t index) {
+    Block& block = blocks[index - slab.begin];
+    load_tiles(chunk, block);
+    for (int t = 0; t < chunk.steps; ++t) d_drive[t] = d_delta[t] = V{};
+    for (int i = chunk.run_count - 1; i >= 0; --i) differentiate_run(chunk, chunk.runs[i], block);
+
+    V d_D{}, d_bias{};
+    for (int t = 0; t < chunk.steps; ++t) {
+      d_delta[t] = (d_delta[t] * (1 / simd::kLog2E<V>)+d_drive[t] * u[t]) * delta_slope[t];
+      d_bias += d_delta[t];
+      d_D += d_y[t] * u[t];
+      d_drive[t] = d_drive[t] * delta[t] + d_y[t] * block.D;  // Now the gradient of u.
+    }
+    chunk.store(grads.inputs.u, block.channels, d_drive);
+    chunk.store(grads.inputs.delta, block.channels, d_delta);
+    if (inputs.z) {
+      for (int t = 0; t < chunk.steps; ++t) d_z[t] *= y[t];
+      chunk.store(grads.inputs.z, block.channels, d_z);
+    }
+    grads.A.take(span, index, d_A.data());
+    grads.constant_B.take(span, index, d_B.data(), kTermStride);
+    grads.constant_C.take(span, index, d_C.data(), kTermStride);
+    grads.D.take(span, index, &d_D);
+    grads.delta_bias.take(span, index, &d_bias);
+  }
+
+  void differentiate_run(const Chunk& chunk, const Run& run, const Block& block) {
+    if (run.opens) {
+      this->load_state(inputs.initial_state, run, block, state.data());
+    } else {
+      load_tile(grads.checkpoints, this->checkpoint_window(grads.checkpoints, chunk, block),
+                state.data());
+    }
+    if (run.closes) this->load_state(grads.last_state, run, block, block.carry);
+    for_each_state_group<4>(states,
+                            [&](int64_t first, auto count) { sweep<count>(run, block, first); });
+    if (const View& initial = grads.inputs.initial_state; initial && run.opens) {
+      store_tile(initial, this->state_window(initial, run, block), block.carry);
+    }
+  }
+
+  template <int Count>
+  HOPGT_INLINE void sweep(Run run, const Block& block, int64_t first) {
+    const V* rate = block.rate + first;
+    const Item *b = B.at(run.begin, first), *c = C.at(run.begin, first);
+    const int64_t b_stride = B.stride(), c_stride = C.stride();
+    // All steps add to the same term of a constant.
+    const int b_varies = !B.constant(), c_varies = !C.constant();
+    V *d_b = &d_B[first * kTermStride], *d_c = &d_C[first * kTermStride];
+    V decay[kChunk][Count], decayed[kChunk][Count], h[Count], g[Count], d_a[Count];
+
+    HOPGT_UNROLL
+    for (int n = 0; n < Count; ++n) h[n] = state[first + n];
+    for (int t = run.begin; t < run.end; ++t, b += b_stride, c += c_stride) {
+      const V size = delta[t], x = drive[t], d_out = d_y[t];
+      V sum = y[t];
+      HOPGT_UNROLL
+      for (int n = 0; n < Count; ++n) {
+        decay[t][n] = simd::exp2(size * rate[n]);
+        decayed[t][n] = decay[t][n] * h[n];
+        h[n] = decayed[t][n] + x * b[n];
+        sum += h[n] * c[n];
+        d_c[n * kTermStride + t * c_varies] += h[n] * d_out;
+      }
+      y[t] = sum;
+    }
+
+    HOPGT_UNROLL
+    for (int n = 0; n < Count; ++n) g[n] = block.carry[first + n], d_a[n] = d_A[first + n];
+    for (int t = run.end - 1; t >= run.begin; --t) {
+      b -= b_stride, c -= c_stride;
+      const V size = delta[t], x = drive[t], d_out = d_y[t];
+      V d_x = d_drive[t], d_size = d_delta[t];
+      HOPGT_UNROLL
+      for (int n = 0; n < Count; ++n) {
+        g[n] += d_out * c[n];
+        d_b[n * kTermStride + t * b_varies] += g[n] * x;
+        d_x += g[n] * b[n];
+        const V d_exponent = g[n] * decayed[t][n];
+        d_a[n] += d_exponent * size;
+        d_size += d_exponent * rate[n];
+        g[n] *= decay[t][n];
+      }
+      d_drive[t] = d_x, d_delta[t] = d_size;
+    }
+    HOPGT_UNROLL
+    for (int n = 0; n < Count; ++n) block.carry[first + n] = g[n], d_A[first + n] = d_a[n];
+  }
+
+  V delta_slope[kChunk], d_y[kChunk], d_z[kChunk], d_drive[kChunk], d_delta[kChunk];
+  Gradients<V>& grads;
+  std::vector<V> state, d_A, d_B, d_C;
+};
+
+}  // namespace
+
+void selective_scan_backward(const ScanTensors& inputs, const View& cu_seqlens, bool softplus,
+                             bool reverse, const View& grad_y, const View& grad_last_state,
+                             const View& checkpoints, const ScanTensors& out, int threads) {
+  with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
+    const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
+    const auto sum = [&](const View& grad) {
+      return ParameterSum<V>(grad, plan.spans(), plan.blocks);
+    };
+    Gradients<V> grads{
+        grad_y,     grad_last_state, checkpoints,         out,           sum(out.A),   sum(out.B),
+        sum(out.C), sum(out.D),      sum(out.delta_bias), {plan, out.B}, {plan, out.C}};
+    const auto left = [&](int64_t cut) { return plan.timeline.sequence_at(plan.cuts[cut]).end; };
+    Carries<V> carries(plan);
+    plan.for_each_task([&](int64_t span, const Slab& slab) {
+      if (!plan.splits_sequence(span)) return;
+      Backward<V, Item> worker(plan, slab, grads);
+      worker.carry_back({plan.cuts[span], std::min(plan.cuts[span + 1], left(span))});
+      worker.hand_on(carries, span);
+    });
+    for (int64_t cut = plan.spans() - 2; cut > 0; --cut) {
+      if (left(cut) > plan.cuts[cut + 1]) carries.chain(cut + 1, cut);
+    }
+    plan.for_each_task([&](int64_t span, const Slab& slab) {
+      Backward<V, Item> worker(plan, slab, grads);
+      worker.receive(carries, span + 1);
+      worker.differentiate(span);
+    });
+    for (auto* total :
+         {&grads.A, &grads.constant_B, &grads.constant_C, &grads.D, &grads.delta_bias})
+      total->store();
+    grads.B.store();
+    grads.C.store();
+  });
+}
+
+}  // namespace hopgt

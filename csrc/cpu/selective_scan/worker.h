@@ -1,0 +1,162 @@
+// What forward and backward share. A vector holds a block of channels, and a tile holds one such
+// vector for each step of a chunk.
+#pragma once
+
+#include "cpu/selective_scan/plan.h"
+
+namespace hopgt {
+
+// B or C over a chunk. `Item` is a scalar where both vary with time, and else a vector.
+template <class V, class Item>
+class Coefficients {
+ public:
+  static constexpr int kLanes = simd::kSize<V>;
+  static constexpr bool kScalar = !std::is_same_v<V, Item>;
+
+  Coefficients(const View& tensor, int64_t states)
+      : tensor_(tensor),
+        states_(states),
+        vectors_(ceil_div<int64_t>(states, kLanes)),
+        rows_(kChunk * vectors_),
+        spread_(kScalar ? 0 : kChunk * vectors_ * kLanes) {}
+
+  bool constant() const { return !kScalar && tensor_.rank == 2; }
+  int64_t stride() const { return constant() ? 0 : vectors_ * kLanes; }
+
+  const Item* at(int step, int64_t state) const {
+    return reinterpret_cast<const Item*>((kScalar ? rows_ : spread_).data()) + step * stride() +
+           state;
+  }
+
+  void load_chunk(const Chunk& chunk, int64_t group) {
+    if (constant()) return;
+    for (int64_t i = 0; i < vectors_; ++i) {
+      chunk.load(tensor_, channels_of(i, states_, kLanes), &rows_[i], vectors_,
+                 group * tensor_.stride[1]);
+    }
+    if constexpr (!kScalar) {
+      for (int64_t i = 0; i < chunk.steps * stride(); ++i) {
+        spread_[i] = simd::splat<V>(rows_[i / kLanes][i % kLanes]);
+      }
+    }
+  }
+
+  void load_block(Channels channels) {
+    if (constant()) load_parameter(tensor_, channels, spread_.data());
+  }
+
+ private:
+  const View& tensor_;
+  int64_t states_, vectors_;
+  std::vector<V> rows_, spread_;
+};
+
+// Calls body(first state, count as a constant), for as many states at once as registers hold.
+template <int Most, class Body>
+HOPGT_INLINE void for_each_state_group(int64_t states, Body body) {
+  int64_t state = 0;
+  for (; state + Most <= states; state += Most) body(state, std::integral_constant<int, Most>{});
+  for (; state < states; ++state) body(state, std::integral_constant<int, 1>{});
+}
+
+template <class V, class Item>
+struct ScanWorker {
+  struct Block {
+    Channels channels;
+    V D{}, bias{};
+    V elapsed{};  // The sum of the step sizes so far.
+    V* rate;      // A / log(2), since exp2 is cheaper than exp.
+    V* carry;     // The state, or in backward its gradient.
+  };
+
+  ScanWorker(const ScanPlan& plan, const Slab& slab)
+      : plan(plan),
+        inputs(plan.inputs),
+        slab(slab),
+        states(plan.states),
+        B(inputs.B, states),
+        C(inputs.C, states),
+        blocks(slab.end - slab.begin),
+        storage(2 * blocks.size() * states) {
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      Block& block = blocks[i];
+      block.channels = plan.blocks[slab.begin + i];
+      block.rate = storage.data() + 2 * i * states;
+      block.carry = block.rate + states;
+      load_parameter(inputs.A, block.channels, block.rate);
+      load_parameter(inputs.D, block.channels, &block.D);
+      load_parameter(inputs.delta_bias, block.channels, &block.bias);
+      for (int64_t n = 0; n < states; ++n) block.rate[n] *= simd::kLog2E<V>;
+    }
+  }
+
+  void receive(Carries<V>& carries, int64_t cut) {
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      std::copy_n(carries.value(cut, slab.begin + i), states, blocks[i].carry);
+    }
+  }
+
+  void hand_on(Carries<V>& carries, int64_t cut) const {
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      std::copy_n(blocks[i].carry, states, carries.value(cut, slab.begin + i));
+      for (int64_t n = 0; n < states; ++n) {
+        carries.decay(cut, slab.begin + i)[n] = simd::exp2(blocks[i].elapsed * blocks[i].rate[n]);
+      }
+    }
+  }
+
+  // Fills the tiles below, and the slope of the softplus if there is room for it.
+  HOPGT_INLINE void load_steps(const Chunk& chunk, Block& block, V* slopes = nullptr) {
+    B.load_block(block.channels);
+    C.load_block(block.channels);
+    chunk.load(inputs.u, block.channels, u);
+    chunk.load(inputs.delta, block.channels, delta);
+    V elapsed{};
+    for (int t = 0; t < chunk.steps; ++t) {
+      V size = delta[t] + block.bias, slope = simd::splat<V>(1);
+      if (plan.softplus) size = simd::softplus(size, slope);
+      if (slopes) slopes[t] = slope;
+      elapsed += size;
+      delta[t] = size;
+      drive[t] = size * u[t];
+      y[t] = inputs.D ? block.D * u[t] : V{};
+    }
+    block.elapsed += elapsed;
+  }
+
+  // A sequence's entry in a [sequences, d, n].
+  Window state_window(const View& tensor, const Run& run, const Block& block) const {
+    return {run.sequence * tensor.stride[0] + block.channels.first * tensor.stride[1],
+            tensor.stride[2], tensor.stride[1], states, block.channels.lanes};
+  }
+
+  // None stands for zeros.
+  void load_state(const View& tensor, const Run& run, const Block& block, V* state) const {
+    if (tensor) return load_tile(tensor, state_window(tensor, run, block), state);
+    std::fill_n(state, states, V{});
+  }
+
+  Window checkpoint_window(const View& tensor, const Chunk& chunk, const Block& block) const {
+    return {chunk.start / kChunk * tensor.stride[0] + block.channels.first, tensor.stride[1], 1,
+            states, block.channels.lanes};
+  }
+
+  V u[kChunk], delta[kChunk], drive[kChunk], y[kChunk];  // The drive is delta * u.
+  const ScanPlan& plan;
+  const ScanTensors& inputs;
+  const Slab& slab;
+  const int64_t states;
+  Coefficients<V, Item> B, C;
+  std::vector<Block> blocks;
+  std::vector<V> storage;
+};
+
+// Calls `body` with a vector and with an item of B and C.
+template <class Body>
+void with_scan_types(const ScanTensors& inputs, Body body) {
+  if (inputs.u.dtype == DType::kFloat64) return body(simd::Vec<double>{}, simd::Vec<double>{});
+  if (inputs.B.rank == 4 && inputs.C.rank == 4) return body(simd::Vec<float>{}, float{});
+  body(simd::Vec<float>{}, simd::Vec<float>{});
+}
+
+}  // namespace hopgt

@@ -1,0 +1,125 @@
+// Vector functions of the scan and the convolution. Those of doubles go through libm.
+#pragma once
+
+#include "cpu/simd.h"
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
+
+#define HOPGT_UNROLL _Pragma("GCC unroll 16")
+
+namespace hopgt::simd {
+
+// A decaying state ends up subnormal, and on x86 each operation on it then costs some 100 cycles.
+#ifdef __SSE2__
+struct FlushSubnormals {
+  FlushSubnormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON); }
+  ~FlushSubnormals() { _mm_setcsr(before); }
+  const unsigned before = _mm_getcsr();
+};
+#else
+struct FlushSubnormals {};
+#endif
+
+template <class V>
+constexpr bool kIsDouble = std::is_same_v<Scalar<V>, double>;
+
+// Within 2 ulp, and exactly 1 at 0. NaN stays NaN.
+template <class V>
+HOPGT_INLINE V exp2(V x) {
+  if constexpr (kIsDouble<V>) {
+    for (int lane = 0; lane < kSize<V>; ++lane) x[lane] = std::exp2(x[lane]);
+    return x;
+  } else {
+    const auto near_zero = [](V f) {  // A minimax fit on [-1/2, 1/2].
+      const V high = (f * 1.32647272e-3f + 9.67151281e-3f) * f + 5.55073374e-2f;
+      return ((high * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
+    };
+#ifdef __AVX512F__
+    const V fraction = _mm512_maskz_reduce_ps(0xFFFF, x, _MM_FROUND_NO_EXC);
+    return _mm512_maskz_scalef_ps(0xFFFF, near_zero(fraction), x - fraction);
+#else
+    constexpr float kRound = 12582912.0f + 127;  // Adding it leaves a biased exponent.
+    const V clamped = min(splat<V>(128), max(splat<V>(-127), x)), rounded = clamped + kRound;
+    return near_zero(clamped - (rounded - kRound)) * (V)((Vec<uint32_t, kSize<V> >)rounded << 23);
+#endif
+  }
+}
+
+template <class V>
+constexpr Scalar<V> kLog2E = 1.4426950408889634;
+
+template <class V>
+HOPGT_INLINE V sigmoid(V x) {
+  return 1 / (1 + exp2(x * -kLog2E<V>));
+}
+
+// The slope of x * sigmoid(x).
+template <class V>
+HOPGT_INLINE V silu_slope(V x, V sigmoid_x) {
+  return sigmoid_x * (1 + x * (1 - sigmoid_x));
+}
+
+// log(1 + e^x), and x itself above 20, as in PyTorch.
+template <class V>
+HOPGT_INLINE V softplus(V x, V& slope) {
+  if constexpr (kIsDouble<V>) {
+    slope = x > 20 ? splat<V>(1) : sigmoid(x);
+    for (int lane = 0; lane < kSize<V>; ++lane) {
+      if (x[lane] <= 20) x[lane] = std::log1p(std::exp(x[lane]));
+    }
+    return x;
+  } else {
+    const V e = exp2(min(x, -x) * kLog2E<V>);
+    slope = (x < 0 ? e : splat<V>(1)) / (1 + e);
+    const V s = e / (2 + e), q = s * s;  // log(1 + e) = 2 atanh(s), and s is at most 1/3.
+    const V high = ((q * (2.f / 13) + 2.f / 11) * q + 2.f / 9) * q + 2.f / 7;
+    return max(V{}, x) + s * (((high * q + 2.f / 5) * q + 2.f / 3) * q + 2);
+  }
+}
+
+// The even (Odd = 0) or odd blocks of `Block` lanes, taken from `a` and `b` in turn.
+template <int Block, int Odd, class V>
+HOPGT_INLINE V alternate(V a, V b) {
+  return shuffle<[](int i) { return (i & Block ? kSize<V> + i - Block : i) + Odd * Block; }>(a, b);
+}
+
+// Interleaves the low (High = 0) or high halves of every 16 bytes, which is one cheap instruction.
+template <int High, class V>
+HOPGT_INLINE V zip(V a, V b) {
+  return shuffle<[](int i) {
+    constexpr int kPart = 16 / sizeof(Scalar<V>);
+    return i % 2 * kSize<V> + i / kPart * kPart + i % kPart / 2 + High * kPart / 2;
+  }>(a, b);
+}
+
+template <class V, int Block = 1>
+HOPGT_INLINE void transpose(V (&rows)[kSize<V>]) {
+  if constexpr (Block < kSize<V>) {
+    constexpr int kPart = 16 / sizeof(Scalar<V>),
+                  kApart = Block < kPart ? kPart / 2 / Block : Block;
+    HOPGT_UNROLL
+    for (int i = 0; i < kSize<V>; ++i) {
+      if (i & kApart) continue;
+      const V a = rows[i], b = rows[i + kApart];
+      rows[i] = Block < kPart ? zip<0>(a, b) : alternate<Block, 0>(a, b);
+      rows[i + kApart] = Block < kPart ? zip<1>(a, b) : alternate<Block, 1>(a, b);
+    }
+    transpose<V, 2 * Block>(rows);
+  }
+}
+
+// Lane i of the result is the sum of the lanes of rows[i * stride].
+template <class V, int Block = 1>
+HOPGT_INLINE V sum_each(const V* rows, int64_t stride) {
+  if constexpr (Block == kSize<V>) {
+    return *rows;
+  } else {
+    const V a = sum_each<V, 2 * Block>(rows, stride);
+    const V b = sum_each<V, 2 * Block>(rows + Block * stride, stride);
+    return alternate<Block, 0>(a, b) + alternate<Block, 1>(a, b);
+  }
+}
+
+}  // namespace hopgt::simd

@@ -1,0 +1,37 @@
+"""Checks of `cu_seqlens`, the offsets of sequences that are packed into one row."""
+
+import torch
+from torch import Tensor
+
+from hopgt.checks import Checks
+
+
+def count_sequences(checks: Checks, cu_seqlens: Tensor | None, batch: int) -> int:
+    """Checks all but the values, so that it compiles."""
+    if cu_seqlens is None:
+        return batch
+    checks.indices("cu_seqlens", cu_seqlens, ["sequences + 1"])
+    if batch != 1:
+        raise ValueError(checks.message("a batch", "of 1 beside cu_seqlens", batch))
+    if cu_seqlens.shape[0] == 0:
+        raise ValueError(checks.message("cu_seqlens", "to start at 0", "no entries"))
+    return cu_seqlens.shape[0] - 1
+
+
+def check_offsets(operator_name: str, cu_seqlens: Tensor | None, length: int) -> None:
+    if cu_seqlens is None:
+        return
+    falls = cu_seqlens[1:] < cu_seqlens[:-1]
+    first, last, any_fall = torch.stack([cu_seqlens[0], cu_seqlens[-1], falls.any()]).tolist()
+    message = Checks(operator_name).message
+    if (first, last) != (0, length):
+        expected = f"to run from 0 to the length, {length}"
+        raise ValueError(message("cu_seqlens", expected, f"{first} to {last}"))
+    if any_fall:
+        at = int(falls.nonzero()[0])
+        actual = f"{cu_seqlens[at : at + 2].tolist()} at index {at}"
+        raise ValueError(message("cu_seqlens", "never to decrease", actual))
+
+
+def kernel_offsets(cu_seqlens: Tensor | None) -> Tensor | None:
+    return None if cu_seqlens is None else cu_seqlens.long().contiguous()
