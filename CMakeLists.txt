@@ -39,3 +39,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_module(avx2 ${avx2_flags})
   add_cpu_module(avx512 ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 endif()
+
+# setup.py turns this on where it finds nvcc, and off again if the module does not build.
+option(HOPGT_CUDA "Build the CUDA module" OFF)
+if(HOPGT_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # Newer devices compile the PTX of sm_90.
+  enable_language(CUDA)
+  file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  Python_add_library(cuda MODULE WITH_SOABI csrc/cuda/bindings.cpp ${cuda_kernels})
+  target_link_libraries(cuda PRIVATE pybind11::module)
+  target_compile_options(cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  # A private runtime works beside whichever one torch has loaded.
+  set_target_properties(cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden
+                                        CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+endif()

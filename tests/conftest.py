@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 import hopgt
 from hopgt import _native
+from tests import emulator
+from tests.support import require_cuda_kernels
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -20,6 +22,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+CUDA_KERNELS = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +53,7 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=[*_native.INSTRUCTION_SETS, "triton"])
+@pytest.fixture(params=[*_native.INSTRUCTION_SETS, pytest.param("triton", marks=pytest.mark.gpu)])
 def float_device(request, monkeypatch):
     """Runs a test of attention or the scan on each of their kernels. Gives the device to use."""
     if request.param == "triton":
@@ -61,8 +65,20 @@ def float_device(request, monkeypatch):
         yield torch.device("cpu")
 
 
-@pytest.fixture(params=_native.INSTRUCTION_SETS)
+@pytest.fixture(params=[*_native.INSTRUCTION_SETS, *CUDA_KERNELS])
 def search_device(request, monkeypatch):
     """Runs a test of the partition or KNN on each of their kernels. Gives the device to use."""
+    if request.param not in _native.INSTRUCTION_SETS:
+        return _use_cuda_kernels(request.param, monkeypatch)
     monkeypatch.setattr(_native, "cpu", import_module(f"hopgt._native.{request.param}"))
     return torch.device("cpu")
+
+
+@pytest.fixture(params=CUDA_KERNELS)
+def cuda_device(request, monkeypatch):
+    """Like `search_device`, for the CUDA kernels alone."""
+    return _use_cuda_kernels(request.param, monkeypatch)
+
+
+def _use_cuda_kernels(name, monkeypatch):
+    return emulator.install(monkeypatch) if name == "emulated" else require_cuda_kernels()

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from hopgt.ops import gpu
+
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("HOPGT_DATA", ROOT.parent / "shared" / "data"))
 
@@ -18,6 +20,16 @@ def real_graph(name):
     if not (DATA / name).exists():
         pytest.skip(f"no graph {name} in {DATA}")
     return DATA / name
+
+
+def require_cuda_kernels():
+    """The GPU. Skips the test where there is none, or where the CUDA module cannot run on it."""
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if reason := gpu.obstacle(device):
+        pytest.skip(reason)
+    return device
 
 
 def relative_error(actual, expected, floor=1e-30):

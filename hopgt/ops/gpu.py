@@ -1,0 +1,64 @@
+"""Loads the CUDA module on first use, and launches its kernels on torch's current stream."""
+
+import warnings
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import cuda
+
+DEVICE_TYPE = "cuda"
+
+
+class Limits(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # For one block, static and dynamic together.
+
+
+def kernel_device(device: torch.device) -> torch.device:
+    """Where the partition and KNN compute for tensors on `device`: there, or else on the CPU."""
+    return device if runs_on(device) else torch.device("cpu")
+
+
+def runs_on(device: torch.device) -> bool:
+    """Whether the CUDA kernels take tensors on `device`. Warns once for a GPU where they cannot."""
+    return device.type == DEVICE_TYPE and _is_usable(device)
+
+
+def launch(name: str, device: torch.device, *arguments: Any) -> None:
+    """Calls the module's function `name` with `arguments` and the current stream of `device`."""
+    with cuda.device(device):
+        getattr(module(), name)(*arguments, cuda.current_stream(device).cuda_stream)
+
+
+def module() -> ModuleType:
+    return import_module("hopgt._native.cuda")
+
+
+@cache
+def limits(device: torch.device) -> Limits:
+    with cuda.device(device):
+        return Limits(*module().device_limits())
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why the CUDA kernels cannot run on the GPU `device`, if they cannot."""
+    try:
+        limits(device)
+    except ModuleNotFoundError:
+        return "hopgt was built without its CUDA module; reinstall it with nvcc on the PATH"
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+@cache
+def _is_usable(device: torch.device) -> bool:
+    if reason := obstacle(device):
+        warnings.warn(
+            f"hop_partition and KNN copy tensors on {device} to the CPU and back: {reason}",
+            stacklevel=2,
+        )
+    return reason is None
