@@ -1,5 +1,6 @@
 // The CPU modules' functions. hopgt/_native/baseline.pyi has their Python signatures.
 #include "casters.h"
+#include "cpu/attention/attention.h"
 #include "cpu/causal_conv/causal_conv.h"
 #include "cpu/group_edges/group_edges.h"
 #include "cpu/hop_partition/hop_partition.h"
@@ -8,6 +9,14 @@
 
 HOPGT_RECORD(ScanTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View, hopgt::View, hopgt::View, hopgt::View);
+
+HOPGT_RECORD(AttentionInputs, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+             hopgt::View);
+HOPGT_RECORD(AttentionLabels, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+             hopgt::View);
+HOPGT_RECORD(AttentionSettings, double, uint32_t, double);
+HOPGT_RECORD(Attention, hopgt::AttentionInputs, hopgt::Sets, hopgt::AttentionLabels,
+             hopgt::AttentionSettings);
 
 namespace hopgt {
 
@@ -42,6 +51,8 @@ void bind(py::module_& module) {
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);
   def_kernel(module, "causal_conv_backward", &causal_conv_backward);
+  def_kernel(module, "attention_forward", &attention_forward);
+  def_kernel(module, "attention_backward", &attention_backward);
 }
 
 }  // namespace

@@ -21,20 +21,14 @@ def fill_relations(
     /,
 ) -> None: ...
 def attention_forward(
-    inputs: Record,
-    sets: Record,
-    labels: Record,
-    settings: Record,
+    problem: Record,
     z: Tensor,
     softmax: Tensor,
     threads: int,
     /,
 ) -> None: ...
 def attention_backward(
-    inputs: Record,
-    sets: Record,
-    labels: Record,
-    settings: Record,
+    problem: Record,
     z: Tensor,
     softmax: Tensor,
     dz: Tensor,

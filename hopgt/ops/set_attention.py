@@ -145,13 +145,13 @@ class _Cpu:
     @staticmethod
     def forward(problem: Problem, z: Tensor, softmax: Tensor) -> None:
         problem = _Cpu.readable(problem, z.dtype)
-        _native.cpu.attention_forward(*problem, z, softmax, torch.get_num_threads())
+        _native.cpu.attention_forward(problem, z, softmax, torch.get_num_threads())
 
     @staticmethod
     def backward(problem: Problem, z: Tensor, softmax: Tensor, dz: Tensor) -> tuple[Any, ...]:
         problem = _Cpu.readable(problem, z.dtype)
-        grads = tuple(None if x is None else x.new_zeros(x.shape) for x in problem.inputs)
-        _native.cpu.attention_backward(*problem, z, softmax, dz, grads, torch.get_num_threads())
+        grads = tuple(None if x is None else x.new_empty(x.shape) for x in problem.inputs)
+        _native.cpu.attention_backward(problem, z, softmax, dz, grads, torch.get_num_threads())
         return grads
 
     @staticmethod

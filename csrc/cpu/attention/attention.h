@@ -1,0 +1,35 @@
+// Hop and edge attention. The records are those of hopgt/ops/set_attention.py.
+#pragma once
+
+#include "sets.h"
+
+namespace hopgt {
+
+struct AttentionInputs {
+  View q, k, v, att, type_emb, edge_emb;
+};
+
+struct AttentionLabels {
+  View row_type, node_type, edge_starts, edge_type, edge_ids, seed;
+};
+
+struct AttentionSettings {
+  double negative_slope;
+  uint32_t drop_below;
+  double kept_scale;
+};
+
+struct Attention {
+  AttentionInputs inputs;
+  Sets sets;
+  AttentionLabels labels;
+  AttentionSettings settings;
+};
+
+void attention_forward(const Attention& problem, View z, View softmax, int threads);
+
+// `grads` are contiguous and arrive uninitialised.
+void attention_backward(const Attention& problem, View z, View softmax, View dz,
+                        AttentionInputs grads, int threads);
+
+}  // namespace hopgt
