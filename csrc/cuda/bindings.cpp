@@ -1,9 +1,18 @@
 // The CUDA module's functions. hopgt/_native/cuda.pyi has their Python signatures.
 #include "casters.h"
 #include "cuda/device.h"
+#include "cuda/hop_partition/hop_partition.h"
+
+HOPGT_RECORD(cuda::HopSearch, hopgt::InEdges, hopgt::View, int64_t, int64_t, hopgt::Sets);
 
 PYBIND11_MODULE(cuda, module) {
   using hopgt::def_kernel;
   using namespace hopgt::cuda;
   def_kernel(module, "device_limits", &device_limits);
+  def_kernel(module, "count_in_edges", &count_in_edges);
+  def_kernel(module, "place_in_edges", &place_in_edges);
+  def_kernel(module, "search_each", &search_each);
+  def_kernel(module, "search_together", &search_together);
+  def_kernel(module, "workspace_words", &workspace_words);
+  def_kernel(module, "fill_relations", &fill_relations);
 }

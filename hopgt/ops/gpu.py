@@ -33,6 +33,10 @@ def launch(name: str, device: torch.device, *arguments: Any) -> None:
         getattr(module(), name)(*arguments, cuda.current_stream(device).cuda_stream)
 
 
+def wait(device: torch.device) -> None:
+    cuda.current_stream(device).synchronize()
+
+
 def module() -> ModuleType:
     return import_module("hopgt._native.cuda")
 

@@ -10,8 +10,10 @@ from hopgt.adjacency import as_edge_index
 from hopgt.checks import Checks
 from hopgt.hops import Hops
 from hopgt.memory import memory_limit
+from hopgt.ops import gpu
 from hopgt.ops.backend import backend_for
 from hopgt.ops.group_edges import group_edges
+from hopgt.ops.hop_partition_cuda import CudaSearch
 from hopgt.reference.random import draw_seed
 
 _PROBE_TARGETS = 512
@@ -82,10 +84,17 @@ def hop_partition(
             generator=generator,
         )
 
-    targets = torch.arange(num_nodes, device=device) if targets is None else _own(targets)
     seed = 0 if max_per_hop is None else int(draw_seed(device, generator))
+    home, device = device, gpu.kernel_device(device)
+    if device != home:
+        edge_index = edge_index.to(device)
+        targets, node_type, edge_type = (
+            None if ids is None else ids.to(device) for ids in (targets, node_type, edge_type)
+        )
+    targets = torch.arange(num_nodes, device=device) if targets is None else _own(targets)
     keep = min(max_per_hop or num_nodes, num_nodes)
-    search = _CpuSearch(edge_index, edge_type, num_nodes, num_hops, keep, seed)
+    kind = CudaSearch if gpu.runs_on(device) else _CpuSearch
+    search: _CpuSearch | CudaSearch = kind(edge_index, edge_type, num_nodes, num_hops, keep, seed)
     _refuse_early(search, targets, num_nodes, num_hops)
     layout = sets.Layout.of(search.count(targets), num_nodes)
     _require_memory(layout.nbytes, device)
@@ -93,7 +102,8 @@ def hop_partition(
     relations = None if edge_type is None else targets.new_empty(int(stored.counts[:, 1:2].sum()))
     search.fill(targets, stored, relations)
     node_type = None if node_type is None else _own(node_type)
-    return Hops._of(stored, targets, num_nodes, node_type, relations)
+    hops = Hops._of(stored, targets, num_nodes, node_type, relations)
+    return hops if device == home else hops.to(home)
 
 
 class _CpuSearch:
@@ -131,7 +141,9 @@ def _own(indices: Tensor) -> Tensor:
     return indices.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def _refuse_early(search: _CpuSearch, targets: Tensor, num_nodes: int, num_hops: int) -> None:
+def _refuse_early(
+    search: _CpuSearch | CudaSearch, targets: Tensor, num_nodes: int, num_hops: int
+) -> None:
     """Counting sets that can never fit may take hours, so a sample of the targets goes first."""
     worst_case = len(targets) * (num_hops + 1) * min(4 * search.keep, num_nodes // 8)
     if worst_case < memory_limit(targets.device) or len(targets) < 4 * _PROBE_TARGETS:
