@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "knn.h"
 #include "sets.h"
 
 namespace hopgt {
@@ -71,3 +72,7 @@ struct pybind11::detail::type_caster<hopgt::View> {
 
 HOPGT_RECORD(InEdges, hopgt::View, hopgt::View, hopgt::View);
 HOPGT_RECORD(Sets, hopgt::View, hopgt::View, hopgt::View, hopgt::View);
+HOPGT_RECORD(knn::Features, hopgt::View, hopgt::View, hopgt::View);
+HOPGT_RECORD(knn::Problem, hopgt::knn::Features, hopgt::knn::Features, int64_t, double, bool, bool,
+             bool, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+             hopgt::View, hopgt::View);

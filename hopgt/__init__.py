@@ -5,7 +5,7 @@ from types import ModuleType
 
 from hopgt import nn, ops, reference
 from hopgt.hops import Hops
-from hopgt.ops import hop_attention, hop_partition, selective_scan
+from hopgt.ops import hop_attention, hop_partition, knn, knn_graph, selective_scan
 from hopgt.ops.backend import backend_for, use_backend
 
 __version__ = "0.1.0"
@@ -15,6 +15,8 @@ __all__ = [
     "backend_for",
     "hop_attention",
     "hop_partition",
+    "knn",
+    "knn_graph",
     "nn",
     "ops",
     "reference",

@@ -4,6 +4,7 @@
 #include "cpu/causal_conv/causal_conv.h"
 #include "cpu/group_edges/group_edges.h"
 #include "cpu/hop_partition/hop_partition.h"
+#include "cpu/knn/knn.h"
 #include "cpu/parallel.h"
 #include "cpu/selective_scan/selective_scan.h"
 
@@ -47,6 +48,7 @@ void bind(py::module_& module) {
   def_kernel(module, "count_hops", &count_hops);
   def_kernel(module, "fill_hops", &fill_hops);
   def_kernel(module, "fill_relations", &fill_relations);
+  def_kernel(module, "knn", &knn::search);
   def_kernel(module, "selective_scan_forward", &selective_scan_forward);
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);

@@ -36,6 +36,7 @@ def attention_backward(
     threads: int,
     /,
 ) -> None: ...
+def knn(problem: Record, threads: int, /) -> None: ...
 def selective_scan_forward(
     inputs: Record,
     cu_seqlens: Tensor | None,

@@ -4,6 +4,7 @@ from hopgt.ops.causal_conv import causal_conv
 from hopgt.ops.edge_attention import edge_attention
 from hopgt.ops.hop_attention import hop_attention
 from hopgt.ops.hop_partition import hop_partition
+from hopgt.ops.knn import knn, knn_graph
 from hopgt.ops.selective_scan import selective_scan
 
 __all__ = [
@@ -11,5 +12,7 @@ __all__ = [
     "edge_attention",
     "hop_attention",
     "hop_partition",
+    "knn",
+    "knn_graph",
     "selective_scan",
 ]

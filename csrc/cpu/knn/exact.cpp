@@ -1,0 +1,85 @@
+#include "cpu/knn/exact.h"
+
+#include "cpu/parallel.h"
+
+namespace hopgt::knn {
+namespace {
+
+// Lane i is Σ_f term(rows[i][f], query[f]). The terms are computed along the rows and transposed,
+// so that each lane adds its own in order.
+template <class Real, class Term>
+HOPGT_INLINE Doubles sum_in_order(const Real* const (&rows)[kDoubles], const Real* query,
+                                  int64_t width, Term term) {
+  Doubles sums = {};
+  int64_t feature = 0;
+  for (; feature + kDoubles <= width; feature += kDoubles) {
+    const Doubles of_query = load_doubles(query + feature);
+    Doubles terms[kDoubles];
+#pragma GCC unroll 8
+    for (int i = 0; i < kDoubles; ++i) terms[i] = term(load_doubles(rows[i] + feature), of_query);
+    transpose(terms);
+#pragma GCC unroll 8
+    for (int i = 0; i < kDoubles; ++i) sums += terms[i];
+  }
+  for (; feature < width; ++feature) {
+    Doubles column = {};
+#pragma GCC unroll 8
+    for (int i = 0; i < kDoubles; ++i) column[i] = rows[i][feature];
+    sums += term(column, splat<Doubles>(query[feature]));
+  }
+  return sums;
+}
+
+std::vector<double> norms_of(const View& matrix, int64_t begin, int64_t size, int threads) {
+  constexpr int64_t kRows = 256;
+  std::vector<double> norms(size);
+  parallel_for(ceil_div(size, kRows), threads, [&](int64_t task, int) {
+    with_real_type(matrix, [&]<class Real>(Real) {
+      const int64_t end = std::min(size, (task + 1) * kRows);
+      for (int64_t first = task * kRows; first < end; first += kDoubles) {
+        const Real* rows[kDoubles];
+        for (int i = 0; i < kDoubles; ++i) {
+          rows[i] = matrix.at<Real>(begin + std::min(first + i, end - 1));
+        }
+        const Doubles sums = sum_in_order(rows, rows[0], matrix.shape[1],
+                                          [](Doubles a, Doubles) { return unfused_product(a, a); });
+        for (int i = 0; i < kDoubles && first + i < end; ++i) norms[first + i] = std::sqrt(sums[i]);
+      }
+    });
+  });
+  return norms;
+}
+
+}  // namespace
+
+Graph::Graph(const Problem& problem, Segment segment, int threads)
+    : problem(problem), segment(segment), points(segment.points()), queries(segment.queries()) {
+  if (!problem.cosine) return;
+  point_norms_ = norms_of(problem.x.values, segment.x_begin, points, threads);
+  if (problem.is_self) return;
+  query_norms_ = norms_of(problem.y.values, segment.y_begin, queries, threads);
+}
+
+void Graph::measure(int64_t query, const int32_t* points, int64_t size, double* distances) const {
+  with_real_type(problem.x.values, [&]<class Real>(Real) {
+    const Real* const of_query = problem.y.values.at<Real>(segment.y_begin + query);
+    for (int64_t first = 0; first < size; first += kDoubles) {
+      const Real* rows[kDoubles];
+      for (int i = 0; i < kDoubles; ++i) {
+        rows[i] =
+            problem.x.values.at<Real>(segment.x_begin + points[std::min(first + i, size - 1)]);
+      }
+      const auto product = [](Doubles a, Doubles b) { return unfused_product(a, b); };
+      const auto square = [](Doubles a, Doubles b) { return unfused_product(a - b, a - b); };
+      store(distances + first, problem.cosine
+                                   ? sum_in_order(rows, of_query, problem.width, product)
+                                   : sum_in_order(rows, of_query, problem.width, square));
+    }
+  });
+  if (!problem.cosine) return;
+  for (int64_t i = 0; i < size; ++i) {
+    distances[i] = cosine_distance(distances[i], point_norm(points[i]), query_norm(query));
+  }
+}
+
+}  // namespace hopgt::knn

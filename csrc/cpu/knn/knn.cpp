@@ -1,0 +1,113 @@
+#include "cpu/knn/knn.h"
+
+#include "cpu/knn/routes.h"
+#include "cpu/parallel.h"
+
+namespace hopgt::knn {
+namespace {
+
+// Offers the points in [begin, end) at their exact distances.
+void scan(const Graph& graph, int64_t query, int64_t begin, int64_t end, Nearest& nearest) {
+  constexpr int kBurst = Nearest::kBurst;
+  int32_t points[kBurst];
+  double distances[kBurst];
+  for (int64_t first = begin; first < end; first += kBurst) {
+    int size = 0;
+    for (int64_t point = first; point < std::min(first + kBurst, end); ++point) {
+      points[size] = static_cast<int32_t>(point);
+      size += point != graph.skipped(query);
+    }
+    graph.measure(query, points, size, distances);
+    nearest.trim_if_full();
+    for (int i = 0; i < size; ++i) nearest.add({distances[i], points[i]});
+  }
+}
+
+// Measures every pair. Threads share the points, since the queries may be few.
+void search_directly(const Graph& graph, Team team) {
+  const int64_t part = ceil_div<int64_t>(1 << 18, graph.problem.width + 8);
+  const int64_t parts = ceil_div(graph.points, part);
+  team = team.first(std::min<int64_t>(team.size(), parts));
+  for (int64_t query = 0; query < graph.queries; ++query) {
+    if (graph.count(query) == 0) continue;
+    for (Nearest& nearest : team) nearest.reset(graph.count(query));
+    if (parts == 1) {
+      if (query % 64 == 63) check_interrupt();
+      scan(graph, query, 0, graph.points, team[0]);
+    } else {
+      parallel_for(parts, team.size(), [&](int64_t task, int thread) {
+        scan(graph, query, task * part, std::min(graph.points, (task + 1) * part), team[thread]);
+      });
+      team[0].trim();
+    }
+    for (Nearest& other : team.subspan(1)) {
+      for (const Neighbor& point : other.trim()) team[0].offer(point);
+    }
+    graph.write(query, team[0]);
+  }
+}
+
+bool suits_tree(const Graph& graph) {
+  const int64_t width = graph.problem.width;
+  return !graph.problem.cosine && width <= kWidestInTree && graph.queries >= 512 &&
+         graph.points >= 256 << width;
+}
+
+void search_graph(const Problem& problem, Segment segment, Team team) {
+  if (segment.points() == 0) return;
+  const Graph graph(problem, segment, team.size());
+  if (graph.points <= 24 || graph.queries <= 3 || problem.may_overflow() ||
+      problem.width > kWidestFiltered) {
+    search_directly(graph, team);
+  } else if (suits_tree(graph)) {
+    search_tree(graph, team);
+  } else {
+    search_filtered(graph, team);
+  }
+}
+
+// Roughly, in cycles.
+double cost(const Problem& problem, Segment segment) {
+  const double points = segment.points(), queries = segment.queries();
+  return queries * 500 + (queries + 64) * points * (problem.width + 16) / 64;
+}
+
+}  // namespace
+
+void search(const Problem& problem, int threads) {
+  constexpr double kSmallestTask = 50e3;  // Waking a thread takes about as long.
+  const int64_t graphs = problem.segments.shape[0];
+  double total = 0;
+  for (int64_t graph = 0; graph < graphs; ++graph) total += cost(problem, problem.segment(graph));
+  threads = static_cast<int>(std::clamp<double>(total / kSmallestTask, 1, threads));
+  std::vector<Nearest> scratch(threads);
+  const Team team(scratch);
+  if (try_search_sparse(problem, team)) return;
+
+  // All threads work on a graph that would unbalance them. The others go to one thread, in runs.
+  const auto is_large = [&](Segment segment) {
+    return cost(problem, segment) > std::max(total / (4 * threads), 2 * kSmallestTask);
+  };
+  std::vector<int64_t> run_starts = {0};
+  double run_cost = 0;
+  for (int64_t graph = 0; graph < graphs; ++graph) {
+    const Segment segment = problem.segment(graph);
+    if (is_large(segment)) {
+      search_graph(problem, segment, team);
+    } else {
+      run_cost += cost(problem, segment);
+    }
+    if (run_cost >= std::clamp(total / (32 * threads), kSmallestTask, 1e7) || graph + 1 == graphs) {
+      run_starts.push_back(graph + 1);
+      run_cost = 0;
+    }
+  }
+  parallel_for(run_starts.size() - 1, threads, [&](int64_t run, int thread) {
+    for (int64_t graph = run_starts[run]; graph < run_starts[run + 1]; ++graph) {
+      const Segment segment = problem.segment(graph);
+      if (!is_large(segment)) search_graph(problem, segment, team.subspan(thread, 1));
+    }
+  });
+}
+
+}  // namespace hopgt::knn

@@ -1,0 +1,79 @@
+// The k best of a stream of exact distances, by (distance, index).
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "cpu/knn/knn.h"
+#include "cpu/knn/lanes.h"
+
+namespace hopgt::knn {
+
+struct Neighbor {
+  double distance;
+  int64_t index;
+
+  bool operator<(const Neighbor& other) const {
+    return (distance < other.distance) | ((distance == other.distance) & (index < other.index));
+  }
+};
+
+// Aligned so that the objects of two threads share no cache line.
+class alignas(64) Nearest {
+ public:
+  // How many points may be added between two calls of `trim_if_full`.
+  static constexpr int kBurst = 64;
+
+  void reset(int64_t k) {
+    k_ = limit_ = k;
+    size_ = 0;
+    bound_ = {kInfinity<double>, INT64_MAX};
+    const size_t capacity = 2 * k + 3 * kBurst;
+    if (sorted_.size() >= capacity) return;
+    distances_.resize(capacity);
+    indices_.resize(capacity);
+    sorted_.resize(capacity);
+  }
+
+  // A point that ranks after this one is not among the best.
+  const Neighbor& bound() const { return bound_; }
+
+  void add(Neighbor point) {
+    distances_[size_] = point.distance;
+    indices_[size_] = point.index;
+    size_ += point < bound_;
+  }
+
+  void add(Doubles distances, Longs indices) {
+    const unsigned chosen = at_most(distances, splat<Doubles>(bound_.distance));
+    store_chosen(&distances_[size_], distances, chosen);
+    size_ += store_chosen(&indices_[size_], indices, chosen);
+  }
+
+  void trim_if_full() {
+    if (size_ >= limit_) trim();
+  }
+
+  void offer(Neighbor point) {
+    add(point);
+    trim_if_full();
+  }
+
+  // Drops all but the k best, and gives those in order until the next call.
+  std::span<const Neighbor> trim();
+
+  // Writes the edges of `query`. Indices count from the row `first_point`.
+  void write(const Problem& problem, int64_t query, int64_t first_point);
+
+ private:
+  void sort_by_counting();
+
+  int64_t k_, size_, limit_;
+  Neighbor bound_;
+  std::vector<double> distances_;
+  std::vector<int64_t> indices_;
+  std::vector<Neighbor> sorted_;
+};
+
+}  // namespace hopgt::knn

@@ -1,0 +1,22 @@
+// The ways to search. They give the same result, and knn.cpp picks the fastest.
+#pragma once
+
+#include "cpu/knn/exact.h"
+
+namespace hopgt::knn {
+
+// Scratch space for each thread that a route may use.
+using Team = std::span<Nearest>;
+
+// Integer tiles as a filter, and exact distances for what passes.
+constexpr int64_t kWidestFiltered = 1 << 24;
+void search_filtered(const Graph& graph, Team team);
+
+// A k-d tree, for Euclidean distances that cannot overflow.
+constexpr int kWidestInTree = 8;
+void search_tree(const Graph& graph, Team team);
+
+// An inverted index over all graphs. It declines dense features that it would not speed up.
+bool try_search_sparse(const Problem& problem, Team team);
+
+}  // namespace hopgt::knn

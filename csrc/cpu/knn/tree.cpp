@@ -1,0 +1,208 @@
+// The route for few dimensions: a k-d tree whose nodes have eight children, tested at once.
+// A box's distance is rounded in the same steps as a point's, and rounding keeps order, so it never
+// exceeds that of a point inside. The search needs no margin.
+#include "cpu/knn/routes.h"
+#include "cpu/parallel.h"
+
+namespace hopgt::knn {
+namespace {
+
+constexpr int64_t kLeaf = 32, kFanOut = 8;
+constexpr double kFar = kInfinity<double>;
+
+struct Entry {
+  double key;
+  int64_t point;
+};
+
+// The boxes of one level. Eight siblings are adjacent: [parent, feature, low or high, sibling].
+struct Level {
+  std::vector<double> bounds;
+  std::vector<int64_t> first_points;  // The smallest index in each box.
+};
+
+class Tree {
+ public:
+  Tree(const Graph& graph, int threads) : graph_(graph), width_(graph.problem.width) {
+    sort_points(threads);
+    build_levels();
+  }
+
+  int64_t point_at(int64_t place) const { return order_[place]; }
+
+  void search(int64_t query, Nearest& nearest) const {
+    double position[kWidestInTree];
+    for (int f = 0; f < width_; ++f) {
+      position[f] = feature(graph_.problem.y.values, graph_.segment.y_begin + query, f);
+    }
+    visit(static_cast<int>(levels_.size()) - 1, 0, position, graph_.skipped(query), nearest);
+  }
+
+ private:
+  static double feature(const View& matrix, int64_t row, int f) {
+    return matrix.dtype == DType::kFloat32 ? matrix.at<float>(row)[f] : matrix.at<double>(row)[f];
+  }
+
+  double coordinate(int64_t point, int f) const {
+    return feature(graph_.problem.x.values, graph_.segment.x_begin + point, f);
+  }
+
+  // Puts the `half` lowest of the entries, along their widest feature, first. Equal points stay in
+  // order of index, so that a search among duplicates can stop early.
+  void split(Entry* entries, int64_t size, int64_t half) const {
+    int widest = 0;
+    double widest_extent = -1;
+    for (int f = 0; f < width_; ++f) {
+      double low = kFar, high = -kFar;
+      for (int64_t i = 0; i < size; i += 1 + size / 32) {
+        low = std::min(low, coordinate(entries[i].point, f));
+        high = std::max(high, coordinate(entries[i].point, f));
+      }
+      if (high - low > widest_extent) widest = f, widest_extent = high - low;
+    }
+    for (int64_t i = 0; i < size; ++i) entries[i].key = coordinate(entries[i].point, widest);
+    std::nth_element(entries, entries + half, entries + size, [](Entry a, Entry b) {
+      return Neighbor{a.key, a.point} < Neighbor{b.key, b.point};
+    });
+  }
+
+  void sort_points(int threads) {
+    const int64_t points = graph_.points, leaves = ceil_div(points, kLeaf);
+    const auto entries = allocate<Entry>(points);
+    for (int64_t point = 0; point < points; ++point) entries[point].point = point;
+    for (int64_t span = kLeaf * std::bit_ceil<uint64_t>(leaves); span > kLeaf; span /= 2) {
+      const int64_t task_size = std::max<int64_t>(span, 2048);
+      parallel_for(ceil_div(points, task_size), threads, [&](int64_t task, int) {
+        const int64_t end = std::min(points, (task + 1) * task_size);
+        for (int64_t begin = task * task_size; begin + span / 2 < end; begin += span) {
+          split(&entries[begin], std::min(span, end - begin), span / 2);
+        }
+      });
+    }
+    order_ = allocate<int64_t>(leaves * kLeaf);
+    coordinates_ = allocate<Doubles>(leaves * width_ * kLeaf / kDoubles);
+    for (int64_t place = 0; place < leaves * kLeaf; ++place) {
+      order_[place] = place < points ? entries[place].point : INT64_MAX;
+      for (int f = 0; f < width_; ++f) {
+        // NaN is never near.
+        stored(place, f) = place < points ? coordinate(order_[place], f) : std::nan("");
+      }
+    }
+  }
+
+  double& stored(int64_t place, int f) const {
+    auto* const values = reinterpret_cast<double*>(coordinates_.get());
+    return values[(place / kLeaf * width_ + f) * kLeaf + place % kLeaf];
+  }
+
+  int64_t low_at(int64_t box, int f) const {
+    return (box / kFanOut * width_ + f) * 2 * kFanOut + box % kFanOut;
+  }
+
+  void build_levels() {
+    for (int64_t children = graph_.points, group = kLeaf;; group = kFanOut) {
+      const int64_t boxes = ceil_div(children, group), padded = round_up(boxes, kFanOut);
+      Level level{std::vector<double>(padded * width_ * 2, kFar), std::vector<int64_t>(padded)};
+      const Level* const below = levels_.empty() ? nullptr : &levels_.back();
+      for (int64_t box = 0; box < boxes; ++box) {
+        const int64_t begin = box * group, end = std::min(children, begin + group);
+        const int64_t* const firsts = below ? below->first_points.data() : order_.get();
+        level.first_points[box] = *std::min_element(firsts + begin, firsts + end);
+        for (int f = 0; f < width_; ++f) {
+          double low = kFar, high = -kFar;
+          for (int64_t child = begin; child < end; ++child) {
+            const double* const of = below ? &below->bounds[low_at(child, f)] : &stored(child, f);
+            low = std::min(low, of[0]);
+            high = std::max(high, of[below ? kFanOut : 0]);
+          }
+          level.bounds[low_at(box, f)] = low;
+          level.bounds[low_at(box, f) + kFanOut] = high;
+        }
+      }
+      levels_.push_back(std::move(level));
+      if (boxes <= kFanOut) return;
+      children = boxes;
+    }
+  }
+
+  void scan_leaf(int64_t leaf, const double* position, int64_t skipped, Nearest& nearest) const {
+    constexpr int kVectors = kLeaf / kDoubles;
+    Doubles sums[kVectors] = {};
+    for (int f = 0; f < width_; ++f) {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) {
+        const Doubles gap = coordinates_[(leaf * width_ + f) * kVectors + v] - position[f];
+        sums[v] += unfused_product(gap, gap);
+      }
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      const Longs points = load<Longs>(&order_[leaf * kLeaf + v * kDoubles]);
+      nearest.add(points == skipped ? splat<Doubles>(std::nan("")) : sums[v], points);
+    }
+    nearest.trim_if_full();
+  }
+
+  // Searches the children of `parent`, which are boxes of `level`, nearest first.
+  void visit(int level, int64_t parent, const double* position, int64_t skipped,
+             Nearest& nearest) const {
+    constexpr int kVectors = kFanOut / kDoubles;
+    const Level& boxes = levels_[level];
+    Doubles sums[kVectors] = {};
+    for (int f = 0; f < width_; ++f) {
+      const double* const lows = &boxes.bounds[(parent * width_ + f) * 2 * kFanOut];
+      for (int v = 0; v < kVectors; ++v) {
+        const Doubles below = load<Doubles>(lows + v * kDoubles) - position[f];
+        const Doubles above = position[f] - load<Doubles>(lows + kFanOut + v * kDoubles);
+        const Doubles gap = simd::max(simd::max(below, above), Doubles{});
+        sums[v] += unfused_product(gap, gap);
+      }
+    }
+    while (true) {
+      Doubles lowest = sums[0];
+      for (int v = 1; v < kVectors; ++v) lowest = simd::min(lowest, sums[v]);
+      const double distance = reduce_min(lowest);
+      if (distance > nearest.bound().distance || distance == kFar) return;
+      unsigned closest = 0;
+      for (int v = 0; v < kVectors; ++v) {
+        closest |= at_most(sums[v], splat<Doubles>(distance)) << v * kDoubles;
+      }
+      const int child = std::countr_zero(closest);
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] = simd::iota<Longs>() + v * kDoubles == child ? splat<Doubles>(kFar) : sums[v];
+      }
+      const int64_t box = parent * kFanOut + child;
+      if (nearest.bound() < Neighbor{distance, boxes.first_points[box]}) continue;
+      if (level == 0) {
+        scan_leaf(box, position, skipped, nearest);
+      } else {
+        visit(level - 1, box, position, skipped, nearest);
+      }
+    }
+  }
+
+  const Graph& graph_;
+  const int64_t width_;
+  std::unique_ptr<int64_t[]> order_;        // The points, leaf by leaf.
+  std::unique_ptr<Doubles[]> coordinates_;  // [leaf, feature, place]
+  std::vector<Level> levels_;               // From the leaves up.
+};
+
+}  // namespace
+
+void search_tree(const Graph& graph, Team team) {
+  constexpr int64_t kQueries = 128;
+  const Tree tree(graph, team.size());
+  parallel_for(ceil_div(graph.queries, kQueries), team.size(), [&](int64_t task, int thread) {
+    for (int64_t i = task * kQueries; i < std::min(graph.queries, (task + 1) * kQueries); ++i) {
+      // In the tree's order, successive queries read the same leaves.
+      const int64_t query = graph.problem.is_self ? tree.point_at(i) : i;
+      if (graph.count(query) == 0) continue;
+      team[thread].reset(graph.count(query));
+      tree.search(query, team[thread]);
+      graph.write(query, team[thread]);
+    }
+  });
+}
+
+}  // namespace hopgt::knn

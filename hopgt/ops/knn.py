@@ -1,0 +1,132 @@
+"""Exact K nearest neighbours, with the signatures of PyG's `knn` and `knn_graph`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopgt import _native
+from hopgt.checks import Checks
+from hopgt.memory import memory_limit
+from hopgt.ops.backend import backend_for
+from hopgt.ops.knn_inputs import Points, check_batch, check_features, kernel_features, plan_search
+from hopgt.reference.knn import Edges, search
+
+_FLOWS = ("source_to_target", "target_to_source")
+
+
+@torch.compiler.disable
+def knn(
+    x: Tensor,
+    y: Tensor,
+    k: int | Tensor,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+    *,
+    return_distance: bool = False,
+) -> Any:
+    """For each query in `y`, the `k` points of `x` that are first by (distance, index).
+
+    The distance is Σ(x − y)², summed in float64 in feature order, or 1 − x·y / (‖x‖‖y‖).
+
+    Args:
+        x: `[N, D]` points, dense or sparse.
+        y: `[M, D]` queries, dense or sparse.
+        k: a number, or `[M]` with one for each query. A small graph gives fewer edges.
+        batch_x, batch_y: `[N]` and `[M]`, the graph of each row, in any order. The default is 0.
+        cosine: use the cosine distance, which is 1 for a zero vector.
+        num_workers: ignored. `torch.set_num_threads` sets the threads.
+        batch_size: if given, the graphs' numbers must be below it.
+        return_distance: also return the `[E]` distances, unsquared and without gradient.
+
+    Returns:
+        `[2, E]` int64: (query, point). Queries ascend, each with its nearest point first.
+    """
+    check = Checks("knn")
+    points = check_features(check, "x", x, "D")
+    queries = points if y is x else check_features(check, "y", y, points.rows.shape[1])
+    check_batch(check, "batch_x", batch_x, len(x), batch_size)
+    check_batch(check, "batch_y", batch_y, len(y), batch_size)
+    return _search(
+        check, points, queries, k, batch_x, batch_y, cosine, False, False, return_distance
+    )
+
+
+@torch.compiler.disable
+def knn_graph(
+    x: Tensor,
+    k: int | Tensor,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    flow: str = "source_to_target",
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+    *,
+    return_distance: bool = False,
+) -> Any:
+    """`knn(x, x, k, batch, batch)` as a graph: `[2, E]` int64, (neighbour, centre).
+
+    Args:
+        loop: let a point be its own neighbour. Without it, its duplicates still count.
+        flow: `"target_to_source"` gives (centre, neighbour).
+    """
+    check = Checks("knn_graph")
+    points = check_features(check, "x", x, "D")
+    check_batch(check, "batch", batch, len(x), batch_size)
+    if flow not in _FLOWS:
+        raise ValueError(check.message("flow", f"to be one of {_FLOWS}", repr(flow)))
+    flip = flow == "source_to_target"
+    return _search(check, points, points, k, batch, batch, cosine, not loop, flip, return_distance)
+
+
+def _search(
+    check: Checks,
+    x: Points,
+    y: Points,
+    k: int | Tensor,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
+    cosine: bool,
+    skip_self: bool,
+    flip: bool,
+    return_distance: bool,
+) -> Edges:
+    if isinstance(k, Tensor) and k.dim() > 0:
+        check.indices("k", k, [len(y.rows)])
+        check.integer("k", k.min() if len(k) else 0)
+    else:
+        k = check.integer("k", k)
+    device = x.rows.device
+    if backend_for(check.operator_name, device) == "reference":
+        edges, distances = search(x.rows, y.rows, k, batch_x, batch_y, cosine, skip_self)
+        edges = edges.flip(0) if flip else edges
+        return (edges, distances) if return_distance else edges
+
+    is_self = x is y and batch_x is batch_y
+    plan = plan_search(len(x.rows), len(y.rows), k, batch_x, batch_y, skip_self, device)
+    if 16 * plan.edges > memory_limit(device):
+        raise MemoryError(
+            f"{check.operator_name}: {plan.edges:,} edges do not fit in memory; use a smaller k"
+        )
+    features = kernel_features(x.rows, y.rows, plan, is_self, cosine)
+    magnitude = max(x.magnitude, y.magnitude)
+    inputs = (*features, magnitude, bool(cosine), is_self, skip_self, *plan[:-1])
+    home, device = device, torch.device("cpu")
+    if home != device:
+        inputs = _moved(inputs, device)
+    edges = torch.empty(2, plan.edges, dtype=torch.int64, device=device)
+    distances = edges.new_empty(plan.edges if return_distance else 0, dtype=features.x.values.dtype)
+    if plan.edges:
+        outputs = (edges[int(flip)], edges[1 - flip], distances if return_distance else None)
+        _native.cpu.knn(inputs + outputs, torch.get_num_threads())
+    return (edges.to(home), distances.to(home)) if return_distance else edges.to(home)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_moved(field, device) for field in value)
+    return value.to(device) if isinstance(value, Tensor) else value

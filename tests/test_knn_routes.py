@@ -1,0 +1,117 @@
+"""Inputs that reach each CPU route: see `search_graph` in csrc/cpu/knn/knn.cpp."""
+
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import hopgt
+from hopgt.data import read_tables
+from tests.knn_cases import CLOUDS, assert_exact
+from tests.support import real_graph
+
+# Points and width.
+ROUTES = {"tree": (2500, 2), "half the tiles": (3300, 12), "wide": (900, 500), "words": (2000, 90)}
+
+
+@cache
+def case(cloud, points, width, cosine):
+    """Features, some queries among them, and the reference's neighbours of those."""
+    torch.manual_seed(0)
+    x = CLOUDS[cloud](points, width)
+    queries = torch.randperm(points)[:24]
+    return x, queries, hopgt.reference.knn(x, x[queries], 7, cosine=cosine)[1].view(-1, 7)
+
+
+def assert_sample_is_exact(x, queries, expected, cosine):
+    k = expected.shape[1]
+    found = hopgt.knn_graph(x, k, loop=True, cosine=cosine)[0].view(-1, k)
+    assert torch.equal(found[queries], expected)
+    return found
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+@pytest.mark.parametrize("route", ["tree", "half the tiles"])
+def test_hard_clouds(instruction_set, route, cloud):
+    assert_sample_is_exact(*case(cloud, *ROUTES[route], False), False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("cloud", CLOUDS)
+@pytest.mark.parametrize("route", ROUTES)
+def test_routes_agree_on_every_query(instruction_set, route, cloud, cosine):
+    x, queries, expected = case(cloud, *ROUTES[route], cosine)
+    found = assert_sample_is_exact(x, queries, expected, cosine)
+    assert torch.equal(hopgt.knn(x, x.clone(), 7, cosine=cosine)[1].view(-1, 7), found)
+
+
+@pytest.mark.parametrize(
+    ("cloud", "points", "width"),
+    [("grid", 2100, 3), ("gaussian", 2000, 1000), ("grid", 6200, 9), ("word shares", 1500, 90)],
+)
+def test_threads(threads, cloud, points, width):
+    x, queries, expected = case(cloud, points, width, False)
+    assert_sample_is_exact(x, queries, expected, False)
+    assert torch.equal(hopgt.knn(x, x[queries], 7)[1].view(-1, 7), expected)
+    assert torch.equal(hopgt.knn(x, x[queries[:2]], 7)[1].view(-1, 7), expected[:2])
+
+
+def test_graphs_of_all_sizes_in_one_batch(threads):
+    sizes = torch.tensor([1, 1100, 0, 30, 2, 300, *range(40)])
+    batch = torch.repeat_interleave(sizes)
+    x, k = torch.randn(len(batch), 2), torch.randint(12, (len(batch),))
+    assert_exact("knn_graph", "cpu", x, k, batch[torch.randperm(len(batch))])
+
+
+@pytest.mark.parametrize("k", [1, 100, 700])
+@pytest.mark.parametrize(("cloud", "width"), [("gaussian", 1), ("grid", 20), ("word shares", 64)])
+def test_small_and_large_k(instruction_set, cloud, width, k):
+    assert_exact("knn_graph", "cpu", CLOUDS[cloud](1025, width), k)
+
+
+def mirrored_pairs(pairs, width):
+    """Rows (p, q) and (q, p), and whether an FMA would put some (q, p) nearer to the origin."""
+    first = torch.rand(pairs, 2, dtype=torch.float64)
+
+    def fused(p, q):
+        return float(Fraction(p * p) + Fraction(q) ** 2)
+
+    assert any(fused(q, p) < fused(p, q) for p, q in first[:20].tolist())
+    rows = torch.stack([first, first.flip(1)], dim=1).view(-1, 2)
+    return torch.nn.functional.pad(rows, (0, width - 2))
+
+
+@pytest.mark.parametrize(
+    ("queries", "width"),
+    [(1, 2), (1, 16), (8, 16), (512, 2), (8, 64)],
+    ids=["direct, narrow", "direct", "filtered", "tree", "sparse"],
+)
+def test_no_product_is_fused(search_device, queries, width):
+    x = mirrored_pairs(600, width).to(search_device)
+    k = torch.ones(queries, dtype=torch.int64, device=search_device)
+    k[0] = 200
+    pairs = hopgt.knn(x, x.new_zeros(queries, width), k)[1, :200].view(-1, 2)
+    assert torch.equal(pairs[:, 0] + 1, pairs[:, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("name", ["dblp", "acm", "acm-hgb"])
+def test_real_features(name, cosine):
+    features = read_tables(real_graph(name)).collect("x")
+    for x in features.values():
+        queries = torch.randperm(len(x))[:16]
+        expected = hopgt.reference.knn(x, x[queries], 16, cosine=cosine)[1].view(len(queries), -1)
+        found = assert_sample_is_exact(x, queries, expected, cosine)
+        assert torch.equal(hopgt.knn(x.to_sparse(), x, 16, cosine=cosine)[1].view_as(found), found)
+
+
+@pytest.mark.slow
+def test_a_row_past_element_2_to_the_31(instruction_set):
+    # Only the rows' own pages are ever touched.
+    storage = torch.from_numpy(np.zeros(2**31 + 2**27, dtype="float32"))
+    x = storage.as_strided((33, 8), (2**26 + 2**20, 1)).copy_(torch.randn(33, 8))
+    assert torch.equal(hopgt.knn_graph(x, 3), hopgt.reference.knn_graph(x.contiguous(), 3))
