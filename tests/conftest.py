@@ -5,13 +5,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if not torch.cuda.is_available():  # Before anything imports Triton, as torch.compile does.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import hopgt
 from hopgt import _native
 from tests import emulator
 from tests.support import require_cuda_kernels
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",
