@@ -18,12 +18,21 @@ def as_edge_index(graph: Any) -> tuple[Any, int | None]:
     if _is_instance(graph, "torch_geometric", "EdgeIndex"):
         sizes = graph.sparse_size()
         return graph.as_tensor(), None if None in sizes else max(sizes)
-    if isinstance(graph, Tensor) and graph.layout != torch.strided:
+    if is_sparse_matrix(graph):
         if graph.sparse_dim() != 2:
             raise ValueError(f"expected a sparse matrix, got shape {list(graph.shape)}")
+        if graph.layout in (torch.sparse_bsr, torch.sparse_bsc):
+            # The zeros that pad its blocks would count as edges.
+            raise TypeError(f"expected a COO, CSR or CSC matrix, got {graph.layout}")
         # Coalescing would reorder the entries under their `edge_type`.
         return graph.to_sparse_coo()._indices().flip(0), max(graph.shape[:2])
     return graph, None
+
+
+def is_sparse_matrix(graph: Any) -> bool:
+    if isinstance(graph, Tensor):
+        return graph.layout != torch.strided
+    return _is_instance(graph, "torch_sparse", "SparseTensor")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
