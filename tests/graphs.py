@@ -43,6 +43,16 @@ def molecules(count):
     return undirected(torch.stack([node, parent])[:, position > 0])
 
 
+def bibliography():
+    """Like DBLP: 4,057 authors first, then papers, terms of skewed frequency, and venues."""
+    papers = 4057 + torch.arange(14_328)
+    authors = (torch.rand(19_645) ** 2 * 4057).long()
+    terms = 18_385 + (1 / (8 + torch.arange(7723))).multinomial(6 * len(papers), True)
+    venues = 26_108 + torch.randint(20, papers.shape)
+    others = torch.cat([terms, venues, authors])
+    return undirected(torch.stack([papers.repeat(9)[: len(others)], others]))
+
+
 @cache
 def real(name):
     """A real graph's structure, with reverse edges, read without hopgt.data."""
