@@ -34,7 +34,7 @@ def _wrong_relation(kernel):
 
 
 def _nan(kernel):
-    return lambda *arguments: (kernel(*arguments), arguments[4][:1].fill_(torch.nan))
+    return lambda *arguments: (kernel(*arguments), arguments[1][:1].fill_(torch.nan))
 
 
 def _crash(kernel):
