@@ -14,6 +14,10 @@ find_package(Threads REQUIRED)
 include_directories(csrc)
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall$<SEMICOLON>-Wextra$<SEMICOLON>-Wno-psabi>)
 
+# GCC 12 can rewrite a loop's addresses to start from zero, take that for a null dereference, and
+# then drop calls to the function as having no effect.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-delete-null-pointer-checks>)
+
 # GCC's OpenMP shares the thread pool of the libgomp that torch has loaded. Any other runtime would
 # be a second one in the process, which aborts on macOS, so those builds use plain threads.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
