@@ -2,12 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+from hopgt.nn.hop_attention import HopAttention
+from hopgt.nn.hop_transformer import HopTransformer
 from hopgt.nn.mamba import Mamba
 
 if TYPE_CHECKING:
     from hopgt.nn.gatv2_conv import GATv2Conv as GATv2Conv
 
 __all__ = [
+    "HopAttention",
+    "HopTransformer",
     "Mamba",
 ]
 

@@ -1,0 +1,49 @@
+"""H²Gormer's transformer over the hop tokens of each node, and its readout."""
+
+from torch import Tensor, nn
+
+from hopgt.checks import Checks
+from hopgt.nn.dropout import Dropout
+from hopgt.nn.hop_attention import head_width
+
+
+class HopTransformer(nn.Module):
+    """h = Z_0 + mean(Z_1 .. Z_K), after `layers` of Z += MSA(LN(Z)) and Z += FFN(LN(Z)).
+
+    With no layers it is the readout alone.
+    """
+
+    def __init__(self, width: int, layers: int = 2, heads: int = 1, dropout: float = 0.0) -> None:
+        super().__init__()
+        head_width("HopTransformer", width, heads)
+        layers = Checks("HopTransformer").integer("layers", layers)
+        self.width = width
+        self.layers = nn.Sequential(*(_Layer(width, heads, dropout) for _ in range(layers)))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[T, K + 1, width] → [T, width]."""
+        check = Checks("HopTransformer")
+        check.floats("tokens", tokens, ["T", "K + 1", self.width])
+        if tokens.size(1) == 0:
+            raise ValueError(check.message("tokens", "to include hop 0", list(tokens.shape)))
+        tokens = self.layers(tokens)
+        return tokens[:, 0] + tokens[:, 1:].sum(1) / max(tokens.size(1) - 1, 1)
+
+
+class _Layer(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)
+        )
+        self.dropout = Dropout(dropout)
+
+    def forward(self, z: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(z)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        weights = (q @ k.mT * q.size(3) ** -0.5).softmax(3)
+        z = z + self.dropout(self.output((weights @ v).transpose(1, 2).flatten(2)))
+        return z + self.dropout(self.feed_forward(z))
