@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-from hopgt import nn, ops, reference
+from hopgt import models, nn, ops, reference
 from hopgt.hops import Hops
 from hopgt.ops import hop_attention, hop_partition, knn, knn_graph, selective_scan
 from hopgt.ops.backend import backend_for, use_backend
@@ -17,6 +17,7 @@ __all__ = [
     "hop_partition",
     "knn",
     "knn_graph",
+    "models",
     "nn",
     "ops",
     "reference",
@@ -27,6 +28,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These need PyG, which `import hopgt` does not.
-    if name in ("data", "transforms"):
+    if name in ("data", "train", "transforms"):
         return import_module(f"hopgt.{name}")
     raise AttributeError(f"module 'hopgt' has no attribute {name!r}")

@@ -1,0 +1,62 @@
+"""H²Gormer's graph encoder: residual attention over direct edges, with relation embeddings."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hopgt.models.receptive_field import Block
+from hopgt.nn.dropout import Dropout
+from hopgt.nn.hop_attention import head_width, score_vector
+from hopgt.ops import edge_attention
+
+RECOMPUTE_FROM = 2**25
+"""A layer with this many output elements keeps only its input, and is run again in backward."""
+
+
+class GraphEncoder(nn.Module):
+    """h_u += elu(Σ_v α_uv W_K h_v), α_uv = softmax_v(a · leaky_relu(W_Q h_u + W_K h_v + e_r))."""
+
+    def __init__(
+        self, width: int, layers: int, heads: int, num_relations: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            _Layer(width, heads, max(num_relations, 1), dropout) for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, h: Tensor, blocks: list[Block]) -> Tensor:
+        """[input nodes, width] → [output nodes of the last block, width]."""
+        for layer, block in zip(self.layers, blocks, strict=True):
+            outputs = len(h if block.own_row is None else block.own_row) * h.size(1)
+            if outputs >= RECOMPUTE_FROM and h.requires_grad:
+                h = checkpoint(layer, h, block, use_reentrant=False)
+            else:
+                h = layer(h, block)
+        return self.norm(h)
+
+
+class _Layer(nn.Module):
+    def __init__(self, width: int, heads: int, num_relations: int, dropout: float) -> None:
+        super().__init__()
+        head = heads, head_width("GraphEncoder", width, heads)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.att = score_vector(*head)
+        self.relation_emb = nn.Parameter(torch.randn(num_relations, *head))
+        self.dropout = Dropout(dropout)
+
+    def forward(self, h: Tensor, block: Block) -> Tensor:
+        own = h if block.own_row is None else h.index_select(0, block.own_row)
+        k = self.key(self.dropout(h)).unflatten(1, self.att.shape)
+        z = edge_attention(
+            self.query(own).unflatten(1, self.att.shape),
+            k,
+            k,
+            self.att,
+            block.edge_index,
+            edge_emb=self.relation_emb,
+            edge_type=block.edge_type,
+            negative_slope=0.2,
+        )
+        return own + nn.functional.elu(z.flatten(1))

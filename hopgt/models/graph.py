@@ -1,0 +1,174 @@
+"""A PyG graph as flat tensors, in the terms of a schema."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hopgt.checks import Checks
+from hopgt.models.parts import NodeSet, read_parts
+from hopgt.models.scaling import apply_scaling
+from hopgt.models.schema import NodeType, Schema
+from hopgt.models.sparse_rows import SparseRows
+from hopgt.ops.group_edges import InEdges, group_edges
+
+Targets = Tensor | str | tuple[str, Tensor] | None
+"""Node numbers or a mask; a node type; a type with rows or a mask of it; or all nodes."""
+
+
+class TypeInputs(NamedTuple):
+    x: Tensor | SparseRows
+    """Scaled features, or for a type without any, log(1 + in-degree) per relation."""
+    known_row: Tensor | None
+    """For a type without features: each node's row in the schema, or -1 if it is new."""
+
+
+class NodeInputs(NamedTuple):
+    """What `InputProjection` reads."""
+
+    by_type: list[TypeInputs]
+    order: Tensor | None  # Each node's row when the types are concatenated; None if the same.
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes are numbered as in `data.to_homogeneous()`; types and relations as in the schema."""
+
+    schema: Schema
+    node_type: Tensor  # int64 [N]
+    type_row: Tensor  # int64 [N]: a node's row in its type
+    edge_index: Tensor  # int64 [2, E]
+    edge_type: Tensor  # int64 [E]
+    batch: Tensor | None  # int64 [N]: each node's graph
+    by_type: list[TypeInputs]
+
+    @classmethod
+    def of(cls, data: Any, schema: Schema, device: torch.device | str | None = None) -> "Graph":
+        """Types, relations and feature columns are matched by name, and nodes by id."""
+        parts = read_parts(data)
+        device = device or parts.edge_index.device
+        edge_index = parts.edge_index.to(device)
+        _numbers("node type", list(parts.node_sets), schema.type_names)
+        relations = edge_index.new_tensor(_numbers("relation", parts.relations, schema.relations))
+        edge_type = relations[parts.edge_type.to(device)]
+
+        num_nodes = sum(len(node_set.nodes) for node_set in parts.node_sets.values())
+        node_type, type_row = edge_index.new_empty(2, num_nodes)
+        absent = NodeSet(edge_index.new_empty(0), None, None, None)
+        node_sets = [parts.node_sets.get(name, absent) for name in schema.type_names]
+        for number, node_set in enumerate(node_sets):
+            nodes = node_set.nodes.to(device)
+            node_type[nodes], type_row[nodes] = number, torch.arange(len(nodes), device=device)
+
+        by_type = []
+        for number, (known, node_set) in enumerate(zip(schema.node_types, node_sets, strict=True)):
+            x = _columns(known, node_set)
+            if known.num_features:
+                scaled = apply_scaling(x, schema.scaling[known.name])
+                by_type.append(TypeInputs(scaled.to(device), None))
+            else:
+                incoming = (node_type == number)[edge_index[1]]
+                rows, kinds = type_row[edge_index[1, incoming]], edge_type[incoming]
+                degrees = _degrees(rows, kinds, len(x), max(len(schema.relations), 1))
+                by_type.append(TypeInputs(degrees, _known_rows(known, node_set, device)))
+        batch = None if parts.batch is None else parts.batch.to(device)
+        return cls(schema, node_type, type_row, edge_index, edge_type, batch, by_type)
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.node_type)
+
+    @property
+    def device(self) -> torch.device:
+        return self.node_type.device
+
+    @cached_property
+    def in_edges(self) -> InEdges:
+        return group_edges(self.edge_index, self.num_nodes, with_ids=True)
+
+    def nodes(self, targets: Targets = None) -> Tensor:
+        """The int64 node numbers that `targets` stands for."""
+        check = Checks("graph")
+        name, rows = (targets, None) if isinstance(targets, str) else (None, targets)
+        if isinstance(rows, tuple):
+            name, rows = rows
+        if name is None:
+            nodes = torch.arange(self.num_nodes, device=self.device)
+        else:
+            (number,) = _numbers("node type", [name], self.schema.type_names)
+            nodes = (self.node_type == number).nonzero()[:, 0]
+        if rows is None:
+            return nodes
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:
+            check.tensor("targets", rows, [len(nodes)], [torch.bool])
+        else:
+            check.indices("targets", rows, ["T"])
+            check.in_range("targets", rows, len(nodes))
+        return nodes[rows.to(self.device)]
+
+    def renumbered(self, order: Tensor) -> "Graph":
+        """The same graph, whose node i is this one's node `order[i]`."""
+        node_type, type_row = self.node_type[order], torch.empty_like(self.type_row)
+        for number, (x, _) in enumerate(self.by_type):
+            type_row[node_type == number] = torch.arange(len(x), device=self.device)
+        edge_index = order.argsort()[self.edge_index]
+        batch = None if self.batch is None else self.batch[order]
+        by_type = self._rows_of(order)
+        return Graph(self.schema, node_type, type_row, edge_index, self.edge_type, batch, by_type)
+
+    def inputs(self, nodes: Tensor | None = None) -> NodeInputs:
+        """The inputs of `nodes`, which are distinct and ascending; by default of all."""
+        node_type, by_type = self.node_type, self.by_type
+        if nodes is not None and len(nodes) < self.num_nodes:
+            node_type, by_type = node_type[nodes], self._rows_of(nodes)
+        if (node_type.diff() >= 0).all():
+            return NodeInputs(by_type, None)
+        return NodeInputs(by_type, node_type.argsort(stable=True).argsort())
+
+    def _rows_of(self, nodes: Tensor) -> list[TypeInputs]:
+        node_type, type_row, by_type = self.node_type[nodes], self.type_row[nodes], []
+        for number, (x, known_row) in enumerate(self.by_type):
+            rows = type_row[node_type == number]
+            by_type.append(TypeInputs(x[rows], None if known_row is None else known_row[rows]))
+        return by_type
+
+
+def _numbers(kind: str, names: list[str], known: list[str]) -> list[int]:
+    number = {name: index for index, name in enumerate(known)}
+    for name in names:
+        if name not in number:
+            raise ValueError(f"the model does not know the {kind} {name!r}, only {known}")
+    return [number[name] for name in names]
+
+
+def _columns(known: NodeType, node_set: NodeSet) -> Tensor:
+    """The features, in the column order of the schema."""
+    x, names, count = node_set.x, node_set.feature_names, len(node_set.nodes)
+    if x is None:
+        x = torch.empty(count, 0 if count else known.num_features)
+    if names and known.feature_names and names != known.feature_names:
+        for name in sorted(set(known.feature_names) - set(names))[:1]:
+            raise ValueError(f"{known.name} lacks the feature {name!r}, which the model needs")
+        order = _numbers(f"feature of {known.name}", names, known.feature_names)
+        x = x[:, torch.tensor(order).argsort()]
+    if x.size(1) != known.num_features:
+        raise ValueError(
+            f"the model expects {known.num_features} features for {known.name}, got {x.size(1)}"
+        )
+    return x
+
+
+def _degrees(rows: Tensor, relations: Tensor, num_rows: int, width: int) -> SparseRows:
+    cells, degrees = (rows * width + relations).unique(return_counts=True)
+    counts = (cells // width).bincount(minlength=num_rows)
+    return SparseRows(counts, cells % width, degrees.float().log1p(), width)
+
+
+def _known_rows(known: NodeType, node_set: NodeSet, device: torch.device | str) -> Tensor | None:
+    """None if there are no ids, and the rows cannot be those of the schema."""
+    count = len(node_set.nodes)
+    if node_set.ids is None:
+        return torch.arange(count, device=device) if count in (0, known.num_nodes) else None
+    return known.rows_of(node_set.ids).to(device)

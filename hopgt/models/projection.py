@@ -1,0 +1,87 @@
+"""The first layer of both models."""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from hopgt.models.graph import NodeInputs, TypeInputs
+from hopgt.models.schema import NodeType, Schema
+from hopgt.models.sparse_rows import SparseRows
+from hopgt.nn.dropout import Dropout
+
+Featureless = Literal["learned", "degree", "both"]
+
+
+class InputProjection(nn.Module):
+    """h_u = W_φ(u) x_u + b_φ(u): `Graph.inputs(nodes)` → [nodes, width].
+
+    A type without features gets a learned vector per node (zero for a node that the schema does
+    not know), a projection of its degrees, or both. The feature scaling is in the `state_dict`.
+    """
+
+    def __init__(
+        self, schema: Schema, width: int, dropout: float = 0.0, featureless: Featureless = "learned"
+    ) -> None:
+        super().__init__()
+        self.schema = schema
+        self.types = nn.ModuleList(
+            _TypeProjection(node_type, max(len(schema.relations), 1), width, dropout, featureless)
+            for node_type in schema.node_types
+        )
+
+    def forward(self, inputs: NodeInputs) -> Tensor:
+        h = torch.cat([layer(x) for layer, x in zip(self.types, inputs.by_type, strict=True)])
+        return h if inputs.order is None else h.index_select(0, inputs.order)
+
+    # Not buffers, which `half()` would round.
+    def get_extra_state(self) -> Tensor:
+        return torch.cat([torch.empty(2, 0, dtype=torch.float64), *self.schema.scaling.values()], 1)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        widths = {t.name: t.num_features for t in self.schema.node_types if t.num_features}
+        columns = state.cpu().split(list(widths.values()), 1) if widths else ()
+        self.schema = replace(self.schema, scaling=dict(zip(widths, columns, strict=True)))
+
+
+class _TypeProjection(nn.Module):
+    def __init__(
+        self,
+        node_type: NodeType,
+        num_relations: int,
+        width: int,
+        dropout: float,
+        featureless: Featureless,
+    ) -> None:
+        super().__init__()
+
+        def table(rows: int) -> nn.Parameter:
+            return nn.Parameter(torch.randn(rows, width) * (rows + width) ** -0.5)
+
+        self.name, features = node_type.name, node_type.num_features
+        projects = features or featureless != "learned"
+        learns = not features and featureless != "degree" and node_type.num_nodes
+        self.weight = table(features or num_relations) if projects else None
+        self.vectors = table(node_type.num_nodes) if learns else None
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.dropout = Dropout(dropout)
+
+    def forward(self, inputs: TypeInputs) -> Tensor:
+        x, known_row = inputs
+        h: Tensor = self.bias.expand(len(x), -1)
+        if self.weight is not None and isinstance(x, SparseRows):
+            h = h + x.times(self.weight, self.dropout(x.values))
+        elif self.weight is not None and isinstance(x, Tensor):
+            h = torch.addmm(self.bias, self.dropout(x.to(self.weight.dtype)), self.weight)
+        if self.vectors is None:
+            return h
+        if known_row is None:
+            raise ValueError(
+                f"the model learned a vector for each of {len(self.vectors)} nodes of type "
+                f"{self.name}, and got {len(x)} without `ids`: add them, or use "
+                "featureless='degree'"
+            )
+        # Dropping whole vectors, as a one-hot input would, also prepares for unseen nodes.
+        kept = self.dropout((known_row >= 0).to(h.dtype))
+        return h.addcmul(self.vectors.index_select(0, known_row.clamp(min=0)), kept[:, None])

@@ -1,0 +1,61 @@
+"""Finds the nodes and edges that a batch needs, so that nothing else is computed."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hopgt import sets
+from hopgt.hops import Hops
+from hopgt.models.graph import Graph
+
+
+class Block(NamedTuple):
+    """The edges of one message-passing layer, from its input rows to its output rows."""
+
+    edge_index: Tensor  # int64 [2, E]
+    edge_type: Tensor  # int64 [E]
+    own_row: Tensor | None  # Each output's row in the input; None if the rows are the same.
+
+
+def receptive_field(graph: Graph, nodes: Tensor, layers: int) -> tuple[Tensor, list[Block]]:
+    """The input nodes and the blocks, first to last, that give `nodes` (distinct, ascending)."""
+    starts, sources, edge_ids = graph.in_edges
+    assert edge_ids is not None
+    blocks: list[Block] = []
+    for _ in range(layers):
+        if blocks and blocks[0].own_row is None:
+            blocks.insert(0, blocks[0])
+            continue
+        degrees = starts[nodes + 1] - starts[nodes]
+        edges = sets.ranges(starts[nodes], degrees)
+        neighbors = sources.index_select(0, edges)
+        inputs, row = _union(graph.num_nodes, nodes, neighbors)
+        edge_index = torch.stack([row.index_select(0, neighbors), torch.repeat_interleave(degrees)])
+        edge_type = graph.edge_type.index_select(0, edge_ids.index_select(0, edges))
+        own_row = None if len(inputs) == len(nodes) else row[nodes]
+        blocks.insert(0, Block(edge_index, edge_type, own_row))
+        nodes = inputs
+    return nodes, blocks
+
+
+def compact(hops: Hops) -> tuple[Tensor, Hops]:
+    """The nodes in the sets, and the same sets over those nodes alone.
+
+    If a set is a bitmap it alone holds over 1/32 of the graph, and all nodes are kept.
+    """
+    counts, _, members, bitmaps = hops._sets
+    if len(bitmaps):
+        return torch.arange(hops.num_nodes, device=hops.device), hops
+    nodes, row = _union(hops.num_nodes, members)
+    stored = sets.pack(counts, row.index_select(0, members), len(nodes))
+    node_type = None if hops.node_type is None else hops.node_type[nodes]
+    return nodes, Hops._of(stored, row[hops.targets], len(nodes), node_type, hops.edge_type)
+
+
+def _union(num_nodes: int, *lists: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct nodes of the lists, ascending, and each node's position among them."""
+    present = torch.zeros(num_nodes, dtype=torch.bool, device=lists[0].device)
+    for nodes in lists:
+        present.index_fill_(0, nodes.long(), True)
+    return present.nonzero()[:, 0], present.cumsum(0).sub_(1)
