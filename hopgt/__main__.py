@@ -1,0 +1,5 @@
+import sys
+
+from hopgt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,54 @@
+"""Cuts a task into batches. Each rank owns, and searches for, every n-th target of a split."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hopgt.models import GraphModel
+from hopgt.train import ranks
+from hopgt.train.task import Task
+
+# Test targets come first: a sampled set depends on its row, and prediction plans them alone.
+_PLAN_ORDER = ("test", "val", "train")
+
+
+class Step(NamedTuple):
+    batch: Any
+    positions: Tensor  # Of this rank's targets, in the split.
+    size: int  # Targets on all ranks together.
+
+
+class Feed:
+    """Serves every model that has the settings of `model`, whatever its weights."""
+
+    def __init__(self, model: GraphModel, task: Task, batch_size: int) -> None:
+        self.model, self.task, self.batch_size = model, task, batch_size
+        self.rank, self.ranks = ranks.rank(), ranks.count()
+        owned = [getattr(task, split).targets[self.rank :: self.ranks] for split in _PLAN_ORDER]
+        self.first_row = {
+            split: sum(map(len, owned[:index])) for index, split in enumerate(_PLAN_ORDER)
+        }
+        self.plan = model.plan(task.graph, torch.cat(owned))
+        self.whole: dict[str, Step] = {}
+
+    def steps(self, split: str, shuffle: torch.Generator | None = None) -> Iterator[Step]:
+        """Ranks that shuffle alike share each batch that one process would have had."""
+        count = len(getattr(self.task, split).targets)
+        if count <= self.batch_size:
+            if split not in self.whole:
+                self.whole[split] = self._step(split, torch.arange(count))
+            yield self.whole[split]
+            return
+        order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
+        for positions in order.tensor_split(self.num_steps(split)):
+            yield self._step(split, positions)
+
+    def num_steps(self, split: str) -> int:
+        return -(-len(getattr(self.task, split).targets) // self.batch_size)
+
+    def _step(self, split: str, positions: Tensor) -> Step:
+        own = positions[positions % self.ranks == self.rank].to(self.task.graph.device)
+        batch = self.model.batch(self.plan, self.first_row[split] + own // self.ranks)
+        return Step(batch, own, len(positions))

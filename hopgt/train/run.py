@@ -1,0 +1,122 @@
+"""A trained model with all that is needed to use it, in memory and on disk."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+import hopgt
+from hopgt.models import MODELS, GraphModel, Schema
+from hopgt.models.schema import NodeType
+from hopgt.train import ranks, storage
+from hopgt.train.metrics import METRICS
+from hopgt.train.trainer import Epoch, TrainSettings
+
+
+@dataclass(frozen=True)
+class SeedResult:
+    seed: int
+    best_epoch: int  # From 0.
+    test: dict[str, float]  # The loss and `METRICS`; empty without a test split.
+    history: list[Epoch]
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "SeedResult":
+        return cls(**{**entry, "history": [Epoch(*epoch) for epoch in entry["history"]]})
+
+    @property
+    def best(self) -> Epoch:
+        return self.history[self.best_epoch]
+
+
+def best_of(results: list[SeedResult]) -> SeedResult:
+    return min(results, key=lambda result: result.best.val_loss)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    model: GraphModel
+    """With the weights of the seed and epoch of lowest validation loss."""
+    training: TrainSettings
+    results: list[SeedResult]
+    test_ids: list[str]
+    model_name: str
+    target: str | None
+    classes: list[str]
+    multi_label: bool
+    directed: bool
+    num_ranks: int
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """What `hopgt train --json` prints. Lists have an entry per seed."""
+        results = self.results
+        return {
+            **{f"test_{name}": [r.test[name] for r in results if r.test] for name in METRICS},
+            "val_accuracy": [r.best.val_accuracy for r in results],
+            "val_loss": [r.best.val_loss for r in results],
+            "epochs": [len(r.history) for r in results],
+            "seeds": [r.seed for r in results],
+            "saved_seed": best_of(results).seed,
+            "seconds_per_epoch": median(epoch.seconds for r in results for epoch in r.history),
+        }
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        with storage.claimed(Path(folder), overwrite):
+            self.write(Path(folder))
+
+    def write(self, folder: Path) -> None:
+        """The description goes first and comes back last, so a mix of two runs never loads."""
+        schema = self.model.schema
+        (folder / storage.DESCRIPTION).unlink(missing_ok=True)
+        storage.write_tensors(folder / storage.WEIGHTS, self.model.state_dict(), {})
+        ids = {node_type.name: node_type.ids for node_type in schema.node_types}
+        storage.write_json(folder / storage.IDS, {"nodes": ids, "test": self.test_ids})
+        description = {
+            "hopgt_version": hopgt.__version__,
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+            "settings": asdict(self.model.settings),
+            "training": asdict(self.training),
+            "metrics": self.metrics,
+            "node_types": [
+                {name: value for name, value in vars(node_type).items() if name != "ids"}
+                for node_type in schema.node_types
+            ],
+            "relations": schema.relations,
+            "results": [asdict(result) for result in self.results],
+        }
+        storage.write_json(folder / storage.DESCRIPTION, description, indent=1)
+
+    @classmethod
+    def load(cls, folder: str | Path, device: str | torch.device | None = None) -> "Run":
+        folder = Path(folder)
+        if not (folder / storage.DESCRIPTION).is_file():
+            if (folder / storage.CHECKPOINT).exists():
+                raise FileNotFoundError(f"{folder}: is unfinished; repeat its command to resume")
+            raise FileNotFoundError(f"{folder}: is not a run: it has no {storage.DESCRIPTION}")
+        saved = storage.read_json(folder / storage.DESCRIPTION)
+        ids = storage.read_json(folder / storage.IDS)
+        weights, _ = storage.read_tensors(folder / storage.WEIGHTS)
+        try:
+            types = [NodeType(**t, ids=ids["nodes"][t["name"]]) for t in saved["node_types"]]
+            schema = Schema(types, saved["relations"], scaling={})
+            with torch.random.fork_rng([]):
+                model_type = MODELS[saved["model_name"]]
+                model = model_type(schema, len(saved["classes"]), **saved["settings"])
+            model.load_state_dict(weights)
+            run = cls(
+                model,
+                TrainSettings(**saved["training"]),
+                [SeedResult.from_json(entry) for entry in saved["results"]],
+                ids["test"],
+                **{name: saved[name] for name in _PLAIN_FIELDS},
+            )
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{folder}: is damaged: {type(error).__name__}: {error}") from None
+        model.to(ranks.choose_device(device)).eval()
+        return run
+
+
+_PLAIN_FIELDS = ("model_name", "target", "classes", "multi_label", "directed", "num_ranks")

@@ -1,0 +1,141 @@
+"""The files of a run. Each is replaced atomically, and none holds code."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+FORMAT_VERSION = 1
+DESCRIPTION, IDS, WEIGHTS = "run.json", "ids.json", "weights.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT_TIME_SHARE = 0.03
+
+TensorGroups = dict[str, dict[str, Tensor]]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary path, which becomes `path` if the block succeeds."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any], indent: int | None = None) -> None:
+    with replacing(path) as partial:
+        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent)
+        partial.write_text(text + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _parse(path, path.read_bytes())
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+    # Copies, since safetensors refuses tensors that share memory.
+    tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+    metadata = {"hopgt": json.dumps({"format_version": FORMAT_VERSION, **notes})}
+    with replacing(path) as partial:
+        partial.write_bytes(save(tensors, metadata))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            notes = _parse(path, (file.metadata() or {}).get("hopgt", "{}"))
+            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path}: is damaged: {error}") from None
+
+
+def _parse(path: Path, text: str | bytes) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{path}: is damaged: {error}") from None
+    version = content.pop("format_version", None) if isinstance(content, dict) else None
+    if version != FORMAT_VERSION:
+        raise ValueError(f"{path}: has format version {version}; this hopgt reads {FORMAT_VERSION}")
+    return content
+
+
+def refuse_finished(folder: Path) -> None:
+    if (folder / DESCRIPTION).exists():
+        raise FileExistsError(f"{folder}: holds a run; choose another folder, or pass --overwrite")
+
+
+@contextmanager
+def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
+    """Creates the folder, and keeps other trainings out of it until the block or process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"{folder}: another training is writing there") from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+        if not overwrite:
+            refuse_finished(folder)
+            for name in () if (folder / CHECKPOINT).exists() else (WEIGHTS, IDS):
+                if (folder / name).exists():
+                    raise FileExistsError(f"{folder / name}: exists; move it, or pass --overwrite")
+        yield
+    finally:
+        os.close(handle)
+
+
+class Saved(NamedTuple):
+    tensors: TensorGroups
+    notes: dict[str, Any]
+
+
+class Checkpoint:
+    """The state of an unfinished training. `identity` says which training that is."""
+
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        self.path, self.identity, self.next_time = folder / CHECKPOINT, identity, 0.0
+
+    def read(self, overwrite: bool) -> Saved | None:
+        """The saved state, if it is of this training."""
+        if not self.path.exists():
+            return None
+        try:
+            tensors, notes = read_tensors(self.path)
+            for name, value in self.identity.items():
+                if (saved := notes["identity"].get(name)) != value:
+                    cause = "other data" if name == "data" else f"{name} {saved}, not {value}"
+                    raise ValueError(f"{self.path.parent}: holds an unfinished run with {cause}")
+        except ValueError as error:
+            if overwrite:
+                return None
+            raise FileExistsError(f"{error}; pass --overwrite to start again") from None
+        groups: TensorGroups = {}
+        for key, tensor in tensors.items():
+            group, name = key.split("/", 1)
+            groups.setdefault(group, {})[name] = tensor
+        return Saved(groups, notes)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self.next_time
+
+    def write(self, groups: TensorGroups, notes: dict[str, Any]) -> None:
+        start = time.monotonic()
+        tensors = {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
+        write_tensors(self.path, tensors, {"identity": self.identity, **notes})
+        self.next_time = start + (time.monotonic() - start) / CHECKPOINT_TIME_SHARE

@@ -1,0 +1,161 @@
+"""The training loop of one seed, for any `GraphModel`."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hopgt.models import GraphModel
+from hopgt.settings import Settings, setting
+from hopgt.train import ranks
+from hopgt.train.feed import Feed, Step
+from hopgt.train.metrics import decide, scores, summed_loss
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    epochs: int = setting(200, "most passes over the training targets", lowest=1)
+    patience: int = setting(30, "stop after this many epochs without a better val loss", lowest=1)
+    batch_size: int = setting(1024, "most targets in a step, over all ranks", lowest=1)
+    lr: float = setting(5e-3, "AdamW's learning rate")
+    weight_decay: float = setting(0.0, "AdamW's weight decay")
+    label_smoothing: float = setting(0.1, "label smoothing of the training loss", highest=1)
+    seeds: int = setting(1, "independent trainings; the best on validation is kept", lowest=1)
+    seed: int = setting(0, "the first seed")
+
+
+class Epoch(NamedTuple):
+    train_loss: float
+    val_loss: float
+    val_accuracy: float
+    seconds: float
+
+
+@contextmanager
+def seeded(device: torch.device, *key: int) -> Iterator[None]:
+    """Randomness that depends on `key` alone, and leaves the caller's as it was."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+class Trainer:
+    def __init__(self, model: GraphModel, feed: Feed, settings: TrainSettings, seed: int) -> None:
+        self.model, self.feed, self.settings, self.seed = model, feed, settings, seed
+        self.task = feed.task
+        self.history: list[Epoch] = []
+        self.best_weights: dict[str, Tensor] = {}
+        self.optimizer = torch.optim.AdamW(
+            model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        self.objective: nn.Module = _Objective(model, settings.label_smoothing)
+        if ranks.is_distributed():
+            self.objective = nn.parallel.DistributedDataParallel(
+                self.objective, find_unused_parameters=True
+            )
+
+    @property
+    def best_epoch(self) -> int:
+        return min(range(len(self.history)), key=lambda epoch: self.history[epoch].val_loss)
+
+    @property
+    def done(self) -> bool:
+        waited = len(self.history) - 1 - self.best_epoch if self.history else 0
+        return len(self.history) >= self.settings.epochs or waited >= self.settings.patience
+
+    def fit(
+        self,
+        after_epoch: Callable[[], Any] = lambda: None,
+        after_step: Callable[[], Any] = lambda: None,
+    ) -> None:
+        """Trains until `done`, and leaves the model with its best weights."""
+        while not self.done:
+            self.epoch(after_step)
+            after_epoch()
+        self.model.load_state_dict(self.best_weights)
+        self.model.zero_grad()
+        self.model.eval()
+
+    def epoch(self, after_step: Callable[[], Any] = lambda: None) -> Epoch:
+        start, device, number = time.perf_counter(), self.task.graph.device, len(self.history)
+        # Seeding each epoch afresh lets a resumed run continue exactly.
+        shuffle = torch.Generator().manual_seed(self.seed + number * 0x9E3779B1)
+        total = torch.zeros((), device=device)
+        self.model.train()
+        with seeded(device, self.seed, number + 1, ranks.rank()):
+            for step in self.feed.steps("train", shuffle):
+                total += self.backward(step)
+                self.optimizer.step()
+                after_step()
+        train_loss = float(ranks.summed(total)) / len(self.task.train.y)
+        val = self.evaluate("val")
+        if not math.isfinite(train_loss + val["loss"]):
+            raise FloatingPointError(f"the loss is not finite in epoch {number + 1}: lower --lr")
+        self.history.append(
+            Epoch(train_loss, val["loss"], val["accuracy"], time.perf_counter() - start)
+        )
+        if self.best_epoch == number:
+            self.best_weights = {name: w.clone() for name, w in self.model.state_dict().items()}
+        return self.history[-1]
+
+    def backward(self, step: Step) -> Tensor:
+        """Sets the gradients of the step's mean loss, and returns this rank's summed loss."""
+        self.optimizer.zero_grad()
+        loss = self.objective(step.batch, self.task.train.y[step.positions])
+        (loss * (ranks.count() / step.size)).backward()  # DDP averages over the ranks.
+        return loss.detach()
+
+    @torch.no_grad()
+    def logits(self, split: str) -> Tensor:
+        """Of the whole split, on every rank."""
+        self.model.eval()
+        targets = getattr(self.task, split).targets
+        logits = torch.zeros(len(targets), self.model.num_classes, device=targets.device)
+        for step in self.feed.steps(split):
+            logits[step.positions] = self.model.run(step.batch).logits.float()
+        return ranks.summed(logits)
+
+    def evaluate(self, split: str) -> dict[str, float]:
+        """The loss and `METRICS`; nothing for an empty split."""
+        y = getattr(self.task, split).y
+        if not len(y):
+            return {}
+        logits = self.logits(split)
+        loss = float(summed_loss(logits, y)) / len(y)
+        return {"loss": loss, **scores(decide(logits, self.task.multi_label), y)}
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """With `history`, all that is needed to continue."""
+        state = {"model": self.model.state_dict(), "best": self.best_weights}
+        for index, moments in self.optimizer.state_dict()["state"].items():
+            state[f"adam{index}"] = moments
+        return state
+
+    def restore(self, state: dict[str, dict[str, Tensor]], history: list[Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.best_weights, self.history = state["best"], [Epoch(*epoch) for epoch in history]
+        moments = {int(name[4:]): part for name, part in state.items() if name.startswith("adam")}
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+
+
+class _Objective(nn.Module):
+    """The summed loss as a module's `forward`, which is what DDP watches."""
+
+    def __init__(self, model: GraphModel, smoothing: float) -> None:
+        super().__init__()
+        self.model, self.smoothing = model, smoothing
+
+    def forward(self, batch: Any, y: Tensor) -> Tensor:
+        output = self.model.run(batch)
+        loss = summed_loss(output.logits, y, self.smoothing)
+        return loss + output.penalty * len(y) if len(y) else loss

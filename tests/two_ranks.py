@@ -1,0 +1,34 @@
+"""Run under torchrun by test_training.py: each rank saves what `measure` gives it."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from hopgt.data import generate_graph
+from hopgt.models import H2Gormer
+from hopgt.train import Feed, Task, Trainer, TrainSettings, ranks
+
+
+def measure():
+    torch.manual_seed(0)
+    data = generate_graph(200, 800)
+    model = H2Gormer(data, 4, width=8, dropout=0.0, input_dropout=0.0).double()
+    # Batches of three are shared unevenly, and some leave a rank with nothing.
+    feed = Feed(model, Task.of(data, model.flatten(data)), batch_size=3)
+    trainer, gradients, shares = Trainer(model, feed, TrainSettings(), seed=0), [], []
+    for step in feed.steps("train", torch.Generator().manual_seed(0)):
+        trainer.backward(step)
+        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+        shares.append(len(step.positions))
+    return {
+        "gradients": torch.stack(gradients),
+        "shares": shares,
+        "planned": feed.plan.hops.targets.tolist(),
+        "val": trainer.evaluate("val"),
+    }
+
+
+if __name__ == "__main__":
+    with ranks.process_group(torch.device("cpu")):
+        torch.save(measure(), Path(sys.argv[1]) / str(ranks.rank()))
