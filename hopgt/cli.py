@@ -14,6 +14,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import torch
 
 import hopgt
+from hopgt import selfcheck
 from hopgt.models import MODELS
 from hopgt.settings import Settings
 
@@ -53,6 +54,7 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
     if argv[:1] == ["train"]:  # Its options need the extra [train], and depend on --model.
         _train_options(train, argv)
     _predict_options(add(_predict))
+    add(_check)
     return parser
 
 
@@ -131,6 +133,11 @@ def _predict(
     metrics = {f"test_{name}": [value] for name, value in prediction.test_metrics.items()}
     if as_json or metrics:
         print(json.dumps(metrics) if as_json else _summary(metrics))
+
+
+def _check() -> int:
+    """Run each back end of this machine against the reference."""
+    return 0 if selfcheck.check() else 1
 
 
 def _shared_options(parser: argparse.ArgumentParser) -> None:

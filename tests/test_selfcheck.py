@@ -5,6 +5,7 @@ import torch
 
 from hopgt import _native, selfcheck
 from hopgt._native import baseline
+from hopgt.cli import main
 from hopgt.ops.backend import CUDA_OPERATORS
 
 
@@ -15,7 +16,7 @@ def _without_the_interpreter(monkeypatch):
 
 def test_every_instruction_set_and_operator_is_reported(capsys):
     default = _native.cpu
-    assert selfcheck.check()
+    assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert re.findall(r"C\+\+, (\w+)", output) == _native.INSTRUCTION_SETS
     for name in selfcheck.CASES:
@@ -51,5 +52,5 @@ def _crash(kernel):
 )
 def test_a_faulty_kernel_fails_its_own_back_end_only(monkeypatch, capsys, kernel, damage, line):
     monkeypatch.setattr(baseline, kernel, damage(getattr(baseline, kernel)))
-    assert not selfcheck.check()
+    assert main(["check"]) == 1
     assert len(re.findall(line, capsys.readouterr().out)) == 1
