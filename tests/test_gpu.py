@@ -1,5 +1,6 @@
 """Streams, devices, and what happens where the CUDA module cannot run."""
 
+import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import torch
 from hopgt import selfcheck
 from hopgt.ops import gpu
 from hopgt.ops.backend import CUDA_OPERATORS
+from tests.support import ROOT
 
 each_operator = pytest.mark.parametrize("name", selfcheck.CASES)
 
@@ -94,3 +96,13 @@ def test_the_real_module_imports_without_a_gpu_and_says_why_it_cannot_run(monkey
     monkeypatch.setattr(gpu, "cuda", SimpleNamespace(device=lambda device: nullcontext()))
     with pytest.warns(UserWarning, match="CPU and back: CUDA: "):
         assert gpu.kernel_device(torch.device("cuda", 0)) == torch.device("cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["tests", "bench"])
+def test_the_gpu_script_collects_without_libraries_that_gpu_images_lack(folder):
+    program = f"""
+import sys, pytest
+sys.modules.update(dict.fromkeys(["clevercsv", "faiss", "graphblas", "mambapy", "rdflib"]))
+sys.exit(pytest.main(["-qq", "--collect-only", "-m", "gpu", "{folder}"]))"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)

@@ -1,6 +1,5 @@
 """The contract of `knn` and `knn_graph`, on every kernel."""
 
-import faiss
 import pytest
 import torch
 from hypothesis import given
@@ -171,6 +170,7 @@ def test_hashed_features_are_not_made_dense(search_device):
 
 @pytest.mark.parametrize("width", [3, 48])
 def test_agrees_with_faiss_and_scikit_learn(width):
+    faiss = pytest.importorskip("faiss")
     x, y = torch.randn(3000, width), torch.randn(600, width)
     ours, distances = hopgt.knn(x, y, 9, return_distance=True)
     ours, distances = ours[1].view(-1, 9), distances.view(-1, 9)

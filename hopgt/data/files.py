@@ -9,12 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import clevercsv
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
+
+from hopgt.extras import needs_extra
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 RESERVED_NAMES = ("id", "label", "split", "src", "dst")
@@ -51,7 +52,7 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
         return _read_csv(path, required)
     except UnicodeError:
         raise _encoding_error(path) from None
-    except (pa.ArrowException, csv.Error, clevercsv.Error, OSError) as error:
+    except (pa.ArrowException, csv.Error, OSError) as error:
         raise unreadable(path, error) from None
 
 
@@ -153,16 +154,26 @@ def _read_csv(path: Path, required: Sequence[str]) -> Table:
     return Table(path, _named(path, header, table.columns), rows, separator)
 
 
+def _find_separator(lines: list[str]) -> str:
+    with needs_extra("reading CSV", "train"):  # Here, so that all else works without it.
+        import clevercsv
+
+    # Only the separator is taken from the sniffer. Guessed quotes or escapes could merge rows.
+    sample = "".join(line[:10_000].rstrip("\n") + "\n" for line in lines).replace("\0", "")
+    try:
+        dialect = clevercsv.Sniffer().sniff(sample, SEPARATORS)
+    except clevercsv.Error as error:
+        raise csv.Error(error) from None
+    return (dialect and dialect.delimiter) or ","
+
+
 def _find_header(path: Path, required: Sequence[str]) -> tuple[str, list[str], int, int]:
     """The separator, and the first row that names the required columns: cells, row and line."""
     with path.open(encoding="utf-8-sig") as file:
         lines = list(islice(file, HEADER_WITHIN_LINES))
     if not any(line.strip() for line in lines):
         raise _missing_columns(path, required, "an empty file")
-    # Only the separator is taken from the sniffer. Guessed quotes or escapes could merge rows.
-    sample = "".join(line[:10_000].rstrip("\n") + "\n" for line in lines).replace("\0", "")
-    dialect = clevercsv.Sniffer().sniff(sample, SEPARATORS)
-    separator = (dialect and dialect.delimiter) or ","
+    separator = _find_separator(lines)
 
     above: list[list[str]] = []
     reader, line = csv.reader(lines, delimiter=separator), 1
