@@ -46,8 +46,10 @@ struct Problem {
   // Whether a squared distance could be infinite. No filter's bound holds then.
   HOPGT_SHARED bool may_overflow() const { return !cosine && magnitude > 0x1p480; }
 
+  HOPGT_SHARED bool can_filter() const { return !may_overflow() && width <= 1 << 24; }
+
   // A power of two that brings the features into the range where a filter can square them in
-  // float32. Its cap keeps what underflows in an exact distance far below Margin::kNegligible.
+  // float32. Its cap keeps what underflows in an exact distance far below kNegligible.
   double filter_scale() const {
     return cosine ? 1 : std::ldexp(1.0, 46 - std::ilogb(std::fmax(magnitude, 0x1p-354)));
   }
@@ -62,6 +64,10 @@ struct Problem {
     }
   }
 };
+
+HOPGT_SHARED int64_t original_row(const View& ids, int64_t row) {
+  return ids ? ids.at<int64_t>()[row] : row;
+}
 
 // a * b, rounded, so that no compiler can fuse it with the sum that follows. `Real` is a double or
 // a vector of them. The empty assembly hides from the optimiser that the value is a product.
@@ -82,38 +88,68 @@ HOPGT_SHARED Real unfused_product(Real a, Real b) {
 #endif
 }
 
-HOPGT_SHARED double cosine_distance(double dot, double norm, double other_norm) {
-  const double norms = norm * other_norm;
-  return norms == 0 ? 1 : 1 - dot / norms;
+// `Real` is a double or a vector of them. A zero vector's dot product is zero, which gives 1.
+template <class Real>
+HOPGT_SHARED Real cosine_distance(Real dot, Real norm, double other_norm) {
+  const Real norms = unfused_product(norm, other_norm - Real{});
+  return 1 - dot / (norms == 0 ? norms + 1 : norms);
 }
 
-// How far a filter's estimates can misorder points. docs/knn.md derives the formula.
-//
-// A filter moves each row p (normalised for the cosine, centred, scaled) to a rounded row r with
-// ‖r − p‖ ≤ rounding·‖r‖ + kNegligible, and estimates ‖r − r'‖² within noise·(‖r‖ + ‖r'‖)².
+// What makes a row a unit vector, or 0 if nothing does.
+HOPGT_SHARED double normalizer(double norm) { return norm == 0 ? 0 : 1 / norm; }
+
+// The filter's centre is the median of three means of a few rows, which outliers do not move far.
+constexpr int kCentreSamples = 12;
+
+HOPGT_SHARED int64_t sampled_point(int sample, int64_t points) {
+  return (2 * sample + 1) * points / (2 * kCentreSamples);
+}
+
+template <class ValueOfSample>
+HOPGT_SHARED double typical_value(ValueOfSample value) {
+  double a = 0, b = 0, c = 0;
+  for (int i = 0; i < kCentreSamples; i += 3) a += value(i), b += value(i + 1), c += value(i + 2);
+  const double low = a < b ? a : b, high = a < b ? b : a;
+  return (c < low ? low : c > high ? high : c) / (kCentreSamples / 3);
+}
+
+// The filter rounds each row (normalised for the cosine, centred, scaled) to a unit times integers
+// of this norm. They fit int16, and their dot products int32.
+constexpr double kIntegerNorm = 32000;
+constexpr float kNegligible = 0x1p-40f;  // Shorter rows become zero, so that nothing underflows.
+
+HOPGT_SHARED float integer_unit(double squared_norm) {
+  const double norm = sqrt(squared_norm);
+  return norm < kNegligible / 2 ? 0 : static_cast<float>(norm * (1 / kIntegerNorm));
+}
+
+// A zero vector is at cosine distance 1 from all others: a unit vector on an axis of its own.
+HOPGT_SHARED float rounded_squared_norm(double unit, int integer_sum, bool has_own_axis) {
+  return static_cast<float>(unit * unit * integer_sum + has_own_axis);
+}
+
+// How far the filter's estimates can misorder points. docs/knn.md derives the formula.
 class Margin {
  public:
-  static constexpr float kNegligible = 0x1p-40f;
-  static constexpr float kRoundoff = 0x1p-24f;
-
-  // Needs rounding ≤ 1/8 and noise ≤ 1/64.
-  HOPGT_SHARED Margin(const Problem& problem, float rounding, float noise)
-      : rounding_(rounding),
-        noise_(4.5f * noise),
-        floor_(4 * kNegligible + (problem.cosine ? sqrtf(0x1p-47f * (problem.width + 8)) : 0)),
-        growth_((1 + 22 * noise + 0x1p-18f) / ((1 - rounding) * (1 - rounding))) {}
+  explicit Margin(const Problem& problem) {
+    const double width = problem.can_filter() ? problem.width : 0;
+    const double integer_error = 0.501 * std::sqrt(width);
+    rounding_ = static_cast<float>(integer_error / (kIntegerNorm - integer_error));
+    floor_ = 4 * kNegligible + (problem.cosine ? std::sqrt(0x1p-47 * (width + 8)) : 0);
+    growth_ = (1 + 0x1p-16f) / ((1 - rounding_) * (1 - rounding_));
+  }
 
   // No point whose estimate is above the result ranks before one whose estimate is at most
-  // `estimate`. `norm` is ‖r‖ of the query.
+  // `estimate`. `norm` is that of the rounded query.
   HOPGT_SHARED float widen(float estimate, float norm) const {
-    const float noise = noise_ * norm * norm;
+    const float noise = 19 * 0x1p-24f * norm * norm;
     const float distance = sqrtf((estimate > 0 ? estimate : 0) + noise);
     const float reach = distance + rounding_ * (distance + 4 * norm) + floor_;
     return (reach * reach + noise) * growth_;
   }
 
  private:
-  float rounding_, noise_, floor_, growth_;
+  float rounding_, floor_, growth_;
 };
 
 }  // namespace hopgt::knn

@@ -80,6 +80,16 @@ def _edge_attention(draw: Draw) -> list[Tensor]:
     return draw.with_gradients(z, [q, k, v, att, edges])
 
 
+def _knn(draw: Draw) -> list[Tensor]:
+    x, y = draw.floats(2100, 40), draw.floats(20, 40)
+    return [*hopgt.knn(x, y, 5, return_distance=True), hopgt.knn(x, y, 40, cosine=True)]
+
+
+def _knn_graph(draw: Draw) -> list[Tensor]:
+    ties, batch = draw.indices(2, 300, 3).to(draw.dtype), draw.indices(2, 300)
+    return [hopgt.knn_graph(ties, draw.indices(9, 300), batch)]
+
+
 def _selective_scan(draw: Draw) -> list[Tensor]:
     u, delta, z = (draw.floats(2, 20, 70) for _ in range(3))
     log_decay, B, C = draw.floats(20, 16), draw.floats(2, 16, 70), draw.floats(2, 16, 70)
@@ -93,6 +103,8 @@ CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "hop_partition": _hop_partition,
     "hop_attention": _hop_attention,
     "edge_attention": _edge_attention,
+    "knn": _knn,
+    "knn_graph": _knn_graph,
     "selective_scan": _selective_scan,
 }
 

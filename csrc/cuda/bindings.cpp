@@ -2,8 +2,10 @@
 #include "casters.h"
 #include "cuda/device.h"
 #include "cuda/hop_partition/hop_partition.h"
+#include "cuda/knn/knn.h"
 
 HOPGT_RECORD(cuda::HopSearch, hopgt::InEdges, hopgt::View, int64_t, int64_t, hopgt::Sets);
+HOPGT_RECORD(cuda::RoundedRows, hopgt::View, hopgt::View, hopgt::View);
 
 PYBIND11_MODULE(cuda, module) {
   using hopgt::def_kernel;
@@ -15,4 +17,6 @@ PYBIND11_MODULE(cuda, module) {
   def_kernel(module, "search_together", &search_together);
   def_kernel(module, "workspace_words", &workspace_words);
   def_kernel(module, "fill_relations", &fill_relations);
+  def_kernel(module, "knn_round", &knn_round);
+  def_kernel(module, "knn_search", &knn_search);
 }

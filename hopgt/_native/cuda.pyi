@@ -13,3 +13,14 @@ def workspace_words(num_nodes: int, /) -> int: ...
 def fill_relations(
     search: Record, edge_type: Tensor, offsets: Tensor, relations: Tensor, stream: int, /
 ) -> None: ...
+def knn_round(problem: Record, centres: Tensor, x: Record, y: Record, stream: int, /) -> None: ...
+def knn_search(
+    problem: Record,
+    x: Record,
+    y: Record,
+    first_query: int,
+    lists: Tensor,
+    sizes: Tensor,
+    stream: int,
+    /,
+) -> None: ...

@@ -8,6 +8,7 @@ from torch import Tensor
 from hopgt import _native
 from hopgt.checks import Checks
 from hopgt.memory import memory_limit
+from hopgt.ops import gpu, knn_cuda
 from hopgt.ops.backend import backend_for
 from hopgt.ops.knn_inputs import Points, check_batch, check_features, kernel_features, plan_search
 from hopgt.reference.knn import Edges, search
@@ -115,18 +116,23 @@ def _search(
     features = kernel_features(x.rows, y.rows, plan, is_self, cosine)
     magnitude = max(x.magnitude, y.magnitude)
     inputs = (*features, magnitude, bool(cosine), is_self, skip_self, *plan[:-1])
-    home, device = device, torch.device("cpu")
-    if home != device:
-        inputs = _moved(inputs, device)
-    edges = torch.empty(2, plan.edges, dtype=torch.int64, device=device)
-    distances = edges.new_empty(plan.edges if return_distance else 0, dtype=features.x.values.dtype)
-    if plan.edges:
-        outputs = (edges[int(flip)], edges[1 - flip], distances if return_distance else None)
+    # The inverted index, for sparse features, exists on the CPU only.
+    on_gpu = features.x.columns is None and gpu.runs_on(device)
+    needs_copy = not on_gpu and device.type != "cpu"
+    edges = torch.empty(2, plan.edges, dtype=torch.int64, device="cpu" if needs_copy else device)
+    distances = (
+        edges.new_empty(plan.edges, dtype=features.x.values.dtype) if return_distance else None
+    )
+    outputs = (edges[int(flip)], edges[1 - flip], distances)
+    if plan.edges and on_gpu:
+        knn_cuda.search(inputs + outputs, features, plan, cosine, is_self)
+    elif plan.edges:
+        inputs = _on_cpu(inputs) if needs_copy else inputs
         _native.cpu.knn(inputs + outputs, torch.get_num_threads())
-    return (edges.to(home), distances.to(home)) if return_distance else edges.to(home)
+    return edges.to(device) if distances is None else (edges.to(device), distances.to(device))
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _on_cpu(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(_moved(field, device) for field in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+        return tuple(_on_cpu(field) for field in value)
+    return value.cpu() if isinstance(value, Tensor) else value

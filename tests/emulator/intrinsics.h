@@ -75,6 +75,30 @@ T reduce(unsigned mask, T value, Combine) {
   return value;
 }
 
+// PTX's mma.m16n8k32 on s8. With g = lane / 4, a.x and a.z hold 8 of the 32 features of row g, a.y
+// and a.w those of row g + 8, and b those of column g. The sums are of the rows g (x, y) and g + 8
+// (z, w) with the columns 2 (lane % 4) + {0, 1}.
+inline int4 mma_m16n8k32(int4 a, int2 b, int4 sums) {
+  struct Input {
+    int8_t a[4][4], b[2][4];
+    unsigned sums[4];
+  } input;
+  std::memcpy(input.a, &a, 16), std::memcpy(input.b, &b, 8), std::memcpy(input.sums, &sums, 16);
+  return across_lanes(~0u, input, [](int lane, const Input* in, unsigned) {
+    Input own = in[lane];
+    for (int out = 0; out < 4; ++out) {
+      const Input *rows = in + lane / 4 * 4, *columns = in + (lane % 4 * 2 + out % 2) * 4;
+      for (int holder = 0; holder < 4; ++holder) {
+        for (int byte = 0; byte < 4; ++byte) {
+          own.sums[out] += rows[holder].a[out / 2][byte] * columns[holder].b[0][byte] +
+                           rows[holder].a[out / 2 + 2][byte] * columns[holder].b[1][byte];
+        }
+      }
+    }
+    return std::bit_cast<int4>(own.sums);
+  });
+}
+
 inline int lane() {
   return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
 }

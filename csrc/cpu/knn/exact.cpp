@@ -60,14 +60,21 @@ Graph::Graph(const Problem& problem, Segment segment, int threads)
   query_norms_ = norms_of(problem.y.values, segment.y_begin, queries, threads);
 }
 
+void Graph::position(Side side, int64_t index, double* out) const {
+  const double factor = normalizer(side, index);
+  with_real_type(problem.x.values, [&]<class Real>(Real) {
+    const Real* const values = row<Real>(side, index);
+    for (int64_t f = 0; f < problem.width; ++f) out[f] = values[f] * factor;
+  });
+}
+
 void Graph::measure(int64_t query, const int32_t* points, int64_t size, double* distances) const {
   with_real_type(problem.x.values, [&]<class Real>(Real) {
-    const Real* const of_query = problem.y.values.at<Real>(segment.y_begin + query);
+    const Real* const of_query = row<Real>(Side::kQueries, query);
     for (int64_t first = 0; first < size; first += kDoubles) {
       const Real* rows[kDoubles];
       for (int i = 0; i < kDoubles; ++i) {
-        rows[i] =
-            problem.x.values.at<Real>(segment.x_begin + points[std::min(first + i, size - 1)]);
+        rows[i] = row<Real>(Side::kPoints, points[std::min(first + i, size - 1)]);
       }
       const auto product = [](Doubles a, Doubles b) { return unfused_product(a, b); };
       const auto square = [](Doubles a, Doubles b) { return unfused_product(a - b, a - b); };
@@ -78,7 +85,28 @@ void Graph::measure(int64_t query, const int32_t* points, int64_t size, double* 
   });
   if (!problem.cosine) return;
   for (int64_t i = 0; i < size; ++i) {
-    distances[i] = cosine_distance(distances[i], point_norm(points[i]), query_norm(query));
+    distances[i] =
+        cosine_distance(distances[i], norm(Side::kPoints, points[i]), norm(Side::kQueries, query));
+  }
+}
+
+void Graph::offer(int64_t query, const int32_t* points, int size, Nearest& nearest) const {
+  double distances[Nearest::kBurst];
+  measure(query, points, size, distances);
+  for (int i = 0; i < size; ++i) nearest.add({distances[i], points[i]});
+}
+
+void Graph::scan(int64_t query, int64_t begin, int64_t end, Nearest& nearest) const {
+  constexpr int kBurst = Nearest::kBurst;
+  int32_t burst[kBurst];
+  for (int64_t first = begin; first < end; first += kBurst) {
+    int size = 0;
+    for (int64_t point = first; point < std::min(first + kBurst, end); ++point) {
+      burst[size] = static_cast<int32_t>(point);
+      size += point != skipped(query);
+    }
+    nearest.trim_if_full();
+    offer(query, burst, size, nearest);
   }
 }
 

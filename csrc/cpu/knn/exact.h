@@ -5,6 +5,8 @@
 
 namespace hopgt::knn {
 
+enum class Side { kPoints, kQueries };
+
 // A graph of a problem with dense features. Points and queries are numbered from 0 within it.
 class Graph {
  public:
@@ -15,14 +17,27 @@ class Graph {
   // The point that `query` must not get, or -1.
   int64_t skipped(int64_t query) const { return problem.skip_self ? query : -1; }
 
-  // For the cosine distance only.
-  double point_norm(int64_t point) const { return point_norms_[point]; }
-  double query_norm(int64_t query) const {
-    return (problem.is_self ? point_norms_ : query_norms_)[query];
+  template <class Real>
+  const Real* row(Side side, int64_t index) const {
+    return side == Side::kPoints ? problem.x.values.at<Real>(segment.x_begin + index)
+                                 : problem.y.values.at<Real>(segment.y_begin + index);
   }
+
+  // What a row is multiplied by to give its position: for the cosine distance, a unit vector.
+  double normalizer(Side side, int64_t index) const {
+    return problem.cosine ? knn::normalizer(norm(side, index)) : 1;
+  }
+
+  void position(Side side, int64_t index, double* out) const;
 
   // The distances to `points[0 .. size)`, padded to whole vectors.
   void measure(int64_t query, const int32_t* points, int64_t size, double* distances) const;
+
+  // Adds up to Nearest::kBurst points at their exact distances.
+  void offer(int64_t query, const int32_t* points, int size, Nearest& nearest) const;
+
+  // Offers the points in [begin, end) at their exact distances.
+  void scan(int64_t query, int64_t begin, int64_t end, Nearest& nearest) const;
 
   void write(int64_t query, Nearest& nearest) const {
     nearest.write(problem, segment.y_begin + query, segment.x_begin);
@@ -33,6 +48,10 @@ class Graph {
   const int64_t points, queries;
 
  private:
+  double norm(Side side, int64_t index) const {
+    return (side == Side::kPoints || problem.is_self ? point_norms_ : query_norms_)[index];
+  }
+
   std::vector<double> point_norms_, query_norms_;
 };
 

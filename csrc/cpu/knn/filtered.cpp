@@ -1,8 +1,10 @@
 // The route for dense features: blocks of estimates, from which each query keeps a shortlist.
 #include <mutex>
+#include <numeric>
 
 #include "cpu/knn/routes.h"
 #include "cpu/knn/shortlists.h"
+#include "cpu/knn/survey.h"
 #include "cpu/parallel.h"
 
 namespace hopgt::knn {
@@ -38,9 +40,15 @@ int find_hits(const float* estimates, int size, float threshold, const float* th
   return count;
 }
 
-struct Filter {
-  const Graph& graph;
-  const Quantized &points, &queries;
+class Filter {
+ public:
+  Filter(const Graph& graph, const Quantized& points, const Quantized& queries)
+      : graph_(graph), points_(points), queries_(queries) {
+    if (!graph.problem.skip_self) return;
+    place_of_point_.assign(graph.points, -1);
+    for (int32_t place = 0; place < points.size(); ++place)
+      place_of_point_[points.id(place)] = place;
+  }
 
   // Offers a block of points to a block of queries, whose lists start at the query `first`. If
   // `Mutual`, the two blocks are distinct parts of one set, and each is offered to the other.
@@ -54,40 +62,41 @@ struct Filter {
     const float* const column_thresholds = Mutual ? lists.thresholds() + columns.begin : nullptr;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       if (row % kTileRows == 0) {
-        queries.estimate(row, points, columns.begin, columns.begin + size, strip, kStride);
+        queries_.estimate(row, points_, columns.begin, columns.begin + size, strip, kStride);
       }
       float* const estimates = strip + row % kTileRows * kStride;
-      const int64_t list = row - first, skipped = graph.skipped(row) - columns.begin;
+      const int64_t list = row - first, skipped = place_of_self(row) - columns.begin;
       if (skipped >= 0 && skipped < size) estimates[skipped] = kInfinity<float>;
       const float& threshold = lists.thresholds()[list];
       const auto find = [&] {
         return find_hits<Mutual>(estimates, size, threshold, column_thresholds, hits);
       };
       // Most points pass at the start, and later if their order brings them ever closer.
-      int count = threshold == std::numeric_limits<float>::max() ? INT32_MAX : find();
+      int count = threshold == kLargest ? INT32_MAX : find();
       if (count > lists.capacity(list)) {
         lists.tighten(list, estimates, size);
         count = find();
       }
       for (int i = 0; i < count; ++i) {
         const int64_t column = columns.begin + hits[i];
-        lists.offer(list, static_cast<int32_t>(column), estimates[hits[i]], scratch);
-        if (Mutual) lists.offer(column, static_cast<int32_t>(row), estimates[hits[i]], scratch);
+        lists.offer(list, points_.id(column), estimates[hits[i]], scratch);
+        if (Mutual) lists.offer(column, queries_.id(row), estimates[hits[i]], scratch);
       }
     }
   }
 
   void search_all_blocks(Team team) const {
-    const int64_t block = block_size(graph.problem);
-    const int64_t share = ceil_div<int64_t>(graph.queries, team.size());
-    const int64_t most_rows = graph.points <= block ? 64 : 256;
+    const int64_t block = block_size(graph_.problem);
+    const int64_t share = ceil_div<int64_t>(queries_.size(), team.size());
+    const int64_t most_rows = points_.size() <= block ? 64 : 256;
     const int64_t task_rows = round_up(ceil_div(share, ceil_div(share, most_rows)), kTileRows);
-    parallel_for(ceil_div(graph.queries, task_rows), team.size(), [&](int64_t task, int thread) {
-      const Range rows = block_at(task, task_rows, graph.queries);
-      Shortlists lists(graph, queries, rows.begin, rows.end - rows.begin);
-      for (int64_t index = 0; index * block < graph.points; ++index) {
+    parallel_for(ceil_div(queries_.size(), task_rows), team.size(), [&](int64_t task, int thread) {
+      const Range rows = block_at(task, task_rows, queries_.size());
+      Shortlists lists(graph_, queries_, rows.begin, rows.end - rows.begin);
+      for (int64_t index = 0; index * block < points_.size(); ++index) {
         if (index > 0) check_interrupt();
-        compare<false>(rows, block_at(index, block, graph.points), lists, rows.begin, team[thread]);
+        compare<false>(rows, block_at(index, block, points_.size()), lists, rows.begin,
+                       team[thread]);
       }
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         lists.finish(row - rows.begin, team[thread]);
@@ -97,9 +106,9 @@ struct Filter {
 
   // A self-search computes each pair of blocks once.
   void search_half_the_blocks(Team team) const {
-    const int64_t block = block_size(graph.problem), blocks = ceil_div(graph.points, block);
-    const auto range = [&](int64_t index) { return block_at(index, block, graph.points); };
-    Shortlists lists(graph, queries, 0, graph.queries);
+    const int64_t block = block_size(graph_.problem), blocks = ceil_div(points_.size(), block);
+    const auto range = [&](int64_t index) { return block_at(index, block, points_.size()); };
+    Shortlists lists(graph_, queries_, 0, queries_.size());
     parallel_for(blocks, team.size(), [&](int64_t index, int thread) {
       compare<false>(range(index), range(index), lists, 0, team[thread]);
     });
@@ -112,26 +121,80 @@ struct Filter {
       const std::scoped_lock lock(locks[a], locks[b]);
       compare<true>(range(a), range(b), lists, 0, team[thread]);
     });
-    parallel_for(ceil_div<int64_t>(graph.queries, 64), team.size(), [&](int64_t task, int thread) {
-      const Range rows = block_at(task, 64, graph.queries);
-      for (int64_t row = rows.begin; row < rows.end; ++row) lists.finish(row, team[thread]);
-    });
+    parallel_for(ceil_div<int64_t>(queries_.size(), 64), team.size(),
+                 [&](int64_t task, int thread) {
+                   const Range rows = block_at(task, 64, queries_.size());
+                   for (int64_t row = rows.begin; row < rows.end; ++row)
+                     lists.finish(row, team[thread]);
+                 });
   }
+
+ private:
+  int64_t place_of_self(int64_t row) const {
+    return graph_.problem.skip_self ? place_of_point_[queries_.id(row)] : -1;
+  }
+
+  const Graph& graph_;
+  const Quantized &points_, &queries_;
+  std::vector<int32_t> place_of_point_;
 };
+
+// For few queries, the threads share the points. Each block is rounded, used and dropped while it
+// is in the cache.
+void stream_points(const Graph& graph, std::span<const int32_t> ids, const Quantized& queries,
+                   const std::vector<double>& centre, Team team) {
+  const int64_t block = block_size(graph.problem), size = queries.size();
+  std::vector<Shortlists> lists;
+  while (lists.size() < team.size()) lists.emplace_back(graph, queries, 0, size);
+  parallel_for(ceil_div<int64_t>(ids.size(), block), team.size(), [&](int64_t index, int thread) {
+    const auto [begin, end] = block_at(index, block, ids.size());
+    const Quantized points(graph, Side::kPoints, ids.subspan(begin, end - begin), centre, 1);
+    Filter(graph, points, queries)
+        .compare<false>({0, size}, {0, end - begin}, lists[thread], 0, team[thread]);
+  });
+  parallel_for(size, team.size(), [&](int64_t query, int thread) {
+    for (size_t other = 1; other < lists.size(); ++other) {
+      lists[0].merge(query, lists[other], team[thread]);
+    }
+    lists[0].finish(query, team[thread]);
+  });
+}
+
+void search_around(const std::vector<double>& centre, const Graph& graph,
+                   std::span<const int32_t> point_ids, std::span<const int32_t> query_ids,
+                   Team team) {
+  const int threads = static_cast<int>(team.size());
+  const bool has_many_blocks = std::ssize(point_ids) >= 3 * threads * block_size(graph.problem);
+  const Quantized queries(graph, Side::kQueries, query_ids, centre, threads);
+  if (graph.problem.is_self && queries.size() == graph.queries &&
+      std::ranges::equal(point_ids, query_ids)) {
+    const Filter filter(graph, queries, queries);
+    has_many_blocks ? filter.search_half_the_blocks(team) : filter.search_all_blocks(team);
+  } else if (has_many_blocks && queries.size() <= 512 && !graph.problem.skip_self) {
+    stream_points(graph, point_ids, queries, centre, team);
+  } else {
+    const Quantized points(graph, Side::kPoints, point_ids, centre, threads);
+    Filter(graph, points, queries).search_all_blocks(team);
+  }
+}
 
 }  // namespace
 
 void search_filtered(const Graph& graph, Team team) {
-  const int threads = static_cast<int>(team.size());
+  std::vector<int32_t> points(graph.points), queries(graph.queries);
+  std::iota(points.begin(), points.end(), 0);
+  std::iota(queries.begin(), queries.end(), 0);
   const std::vector<double> centre = typical_point(graph);
-  const Quantized points(graph, Side::kPoints, centre, threads);
-  if (!graph.problem.is_self) {
-    const Quantized queries(graph, Side::kQueries, centre, threads);
-    Filter{graph, points, queries}.search_all_blocks(team);
-  } else if (graph.points >= 3 * threads * block_size(graph.problem)) {
-    Filter{graph, points, points}.search_half_the_blocks(team);
-  } else {
-    Filter{graph, points, points}.search_all_blocks(team);
+  std::vector<Cluster> clusters;
+  if (graph.points >= 1024 && graph.queries >= 256) {  // Then looking adds a few percent at most.
+    drop_surplus_duplicates(graph, points);
+    if (points.size() >= 1024) clusters = far_clusters(graph, centre);
+  }
+  if (clusters.empty()) return search_around(centre, graph, points, queries, team);
+  for (const Cluster& cluster : clusters) {
+    // Seen from here the points of another cluster all but tie, so they must not come first.
+    put_nearest_first(graph, cluster.queries[0], block_size(graph.problem), points);
+    search_around(cluster.centre, graph, points, cluster.queries, team);
   }
 }
 

@@ -6,23 +6,6 @@
 namespace hopgt::knn {
 namespace {
 
-// Offers the points in [begin, end) at their exact distances.
-void scan(const Graph& graph, int64_t query, int64_t begin, int64_t end, Nearest& nearest) {
-  constexpr int kBurst = Nearest::kBurst;
-  int32_t points[kBurst];
-  double distances[kBurst];
-  for (int64_t first = begin; first < end; first += kBurst) {
-    int size = 0;
-    for (int64_t point = first; point < std::min(first + kBurst, end); ++point) {
-      points[size] = static_cast<int32_t>(point);
-      size += point != graph.skipped(query);
-    }
-    graph.measure(query, points, size, distances);
-    nearest.trim_if_full();
-    for (int i = 0; i < size; ++i) nearest.add({distances[i], points[i]});
-  }
-}
-
 // Measures every pair. Threads share the points, since the queries may be few.
 void search_directly(const Graph& graph, Team team) {
   const int64_t part = ceil_div<int64_t>(1 << 18, graph.problem.width + 8);
@@ -33,10 +16,10 @@ void search_directly(const Graph& graph, Team team) {
     for (Nearest& nearest : team) nearest.reset(graph.count(query));
     if (parts == 1) {
       if (query % 64 == 63) check_interrupt();
-      scan(graph, query, 0, graph.points, team[0]);
+      graph.scan(query, 0, graph.points, team[0]);
     } else {
       parallel_for(parts, team.size(), [&](int64_t task, int thread) {
-        scan(graph, query, task * part, std::min(graph.points, (task + 1) * part), team[thread]);
+        graph.scan(query, task * part, std::min(graph.points, (task + 1) * part), team[thread]);
       });
       team[0].trim();
     }
@@ -49,15 +32,13 @@ void search_directly(const Graph& graph, Team team) {
 
 bool suits_tree(const Graph& graph) {
   const int64_t width = graph.problem.width;
-  return !graph.problem.cosine && width <= kWidestInTree && graph.queries >= 512 &&
-         graph.points >= 256 << width;
+  return width <= kWidestInTree && graph.queries >= 512 && graph.points >= 256 << width;
 }
 
 void search_graph(const Problem& problem, Segment segment, Team team) {
   if (segment.points() == 0) return;
   const Graph graph(problem, segment, team.size());
-  if (graph.points <= 24 || graph.queries <= 3 || problem.may_overflow() ||
-      problem.width > kWidestFiltered) {
+  if (graph.points <= 24 || graph.queries <= 3 || !problem.can_filter()) {
     search_directly(graph, team);
   } else if (suits_tree(graph)) {
     search_tree(graph, team);
@@ -88,7 +69,7 @@ void search(const Problem& problem, int threads) {
   const auto is_large = [&](Segment segment) {
     return cost(problem, segment) > std::max(total / (4 * threads), 2 * kSmallestTask);
   };
-  std::vector<int64_t> run_starts = {0};
+  std::vector<int64_t> run_starts(1);
   double run_cost = 0;
   for (int64_t graph = 0; graph < graphs; ++graph) {
     const Segment segment = problem.segment(graph);

@@ -24,6 +24,8 @@ constexpr int kFloats = simd::kLanes<float>, kDoubles = simd::kLanes<double>;
 template <class T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
+constexpr float kLargest = std::numeric_limits<float>::max();
+
 template <class T>
 constexpr T round_up(T value, int multiple) {
   return (value + multiple - 1) / multiple * multiple;

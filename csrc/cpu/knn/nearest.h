@@ -19,6 +19,9 @@ struct Neighbor {
   }
 };
 
+// Writes the edges of `query`. Its neighbours `points` count from the row `first_point`.
+void write_edges(const Problem& problem, int64_t query, int64_t first_point, const int64_t* points);
+
 // Aligned so that the objects of two threads share no cache line.
 class alignas(64) Nearest {
  public:
@@ -51,6 +54,14 @@ class alignas(64) Nearest {
     size_ += store_chosen(&indices_[size_], indices, chosen);
   }
 
+  // The same, for indices above all so far. Those lose their ties.
+  void add_later(Doubles distances, Longs indices) {
+    const unsigned too_far = at_most(splat<Doubles>(bound_.distance), distances);
+    if (too_far == (1 << kDoubles) - 1) return;
+    add(distances, indices);
+    trim_if_full();
+  }
+
   void trim_if_full() {
     if (size_ >= limit_) trim();
   }
@@ -63,7 +74,7 @@ class alignas(64) Nearest {
   // Drops all but the k best, and gives those in order until the next call.
   std::span<const Neighbor> trim();
 
-  // Writes the edges of `query`. Indices count from the row `first_point`.
+  // `write_edges` for the k best, and their distances.
   void write(const Problem& problem, int64_t query, int64_t first_point);
 
  private:

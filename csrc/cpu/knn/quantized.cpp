@@ -5,16 +5,6 @@
 namespace hopgt::knn {
 namespace {
 
-// The norm of a row's integers, before rounding. They fit int16, and their products int32.
-constexpr double kIntegerNorm = 32000;
-
-// What a row is multiplied by before it is centred.
-double normalizer(const Graph& graph, Side side, int64_t row) {
-  if (!graph.problem.cosine) return 1;
-  const double norm = side == Side::kPoints ? graph.point_norm(row) : graph.query_norm(row);
-  return norm == 0 ? 0 : 1 / norm;
-}
-
 // Writes (row * factor - centre) * scale, and gives its squared norm.
 template <class Real>
 double centre_row(const Real* row, int64_t width, double factor, const double* centre, double scale,
@@ -51,40 +41,11 @@ HOPGT_INLINE Ints round_to_pairs(const double* values, double factor) {
 
 }  // namespace
 
-std::vector<double> typical_point(const Graph& graph) {
-  // The median of three means, of rows spread over the graph.
-  constexpr int kRows = 4;
-  const int64_t width = graph.problem.width;
-  std::vector<double> means(3 * width);
-  with_real_type(graph.problem.x.values, [&]<class Real>(Real) {
-    for (int sample = 0; sample < 3 * kRows; ++sample) {
-      const int64_t point = (2 * sample + 1) * graph.points / (6 * kRows);
-      const Real* row = graph.problem.x.values.at<Real>(graph.segment.x_begin + point);
-      const double weight = normalizer(graph, Side::kPoints, point) / kRows;
-      for (int64_t f = 0; f < width; ++f) means[sample % 3 * width + f] += row[f] * weight;
-    }
-  });
-  for (int64_t f = 0; f < width; ++f) {
-    const double a = means[f], b = means[width + f], c = means[2 * width + f];
-    means[f] = std::max(std::min(a, b), std::min(std::max(a, b), c));
-  }
-  means.resize(width);
-  return means;
-}
-
-Margin Quantized::margin(const Problem& problem) {
-  // Each integer is off by a half at most, and an estimate rounds four times.
-  const double error = 0.501 * std::sqrt(problem.width);
-  return Margin(problem, error / (kIntegerNorm - error), 4.1f * Margin::kRoundoff);
-}
-
-Quantized::Quantized(const Graph& graph, Side side, const std::vector<double>& centre,
-                     int threads) {
+Quantized::Quantized(const Graph& graph, Side side, std::span<const int32_t> ids,
+                     const std::vector<double>& centre, int threads)
+    : ids_(ids) {
   const Problem& problem = graph.problem;
-  const bool is_points = side == Side::kPoints;
-  const View& matrix = is_points ? problem.x.values : problem.y.values;
-  const int64_t first_row = is_points ? graph.segment.x_begin : graph.segment.y_begin;
-  const int64_t rows = is_points ? graph.points : graph.queries;
+  const int64_t rows = size();
   const int64_t padded_rows = round_up(rows, kTileColumns), width = problem.width;
   const int64_t padded_width = round_up(width, 2 * kFloats);
   pairs_ = ceil_div<int64_t>(width, 2);
@@ -99,23 +60,18 @@ Quantized::Quantized(const Graph& graph, Side side, const std::vector<double>& c
     const int64_t end = std::min(padded_rows, (task + 1) * task_rows);
     for (int64_t first = task * task_rows; first < end; first += kFloats) {
       double sums[kFloats] = {}, factors[kFloats];
-      float extra[kFloats];
-      for (int i = 0; i < kFloats; ++i) {
-        extra[i] = kInfinity<float>;
-        if (first + i >= rows) continue;
-        const double factor = normalizer(graph, side, first + i);
-        // A zero vector is at cosine distance 1 from all: a unit vector on an axis of its own.
-        extra[i] = factor == 0;
-        with_real_type(matrix, [&]<class Real>(Real) {
-          sums[i] = centre_row(matrix.at<Real>(first_row + first + i), width, factor, centre.data(),
+      bool has_own_axis[kFloats] = {};
+      for (int i = 0; i < kFloats && first + i < rows; ++i) {
+        const double factor = graph.normalizer(side, ids[first + i]);
+        has_own_axis[i] = factor == 0;
+        with_real_type(problem.x.values, [&]<class Real>(Real) {
+          sums[i] = centre_row(graph.row<Real>(side, ids[first + i]), width, factor, centre.data(),
                                scale, &centred[i * padded_width]);
         });
       }
       for (int i = 0; i < kFloats; ++i) {
-        const double norm = std::sqrt(sums[i]);
-        const bool negligible = norm < Margin::kNegligible / 2;
-        scales_[first + i] = negligible ? 0 : static_cast<float>(norm / kIntegerNorm);
-        factors[i] = negligible ? 0 : 1.0 / scales_[first + i];
+        const float unit = scales_[first + i] = integer_unit(sums[i]);
+        factors[i] = unit == 0 ? 0 : 1.0 / unit;
       }
       Ints* const panel = &panels_[first / kFloats * pairs_];
       Ints integer_sums = {};
@@ -131,8 +87,9 @@ Quantized::Quantized(const Graph& graph, Side side, const std::vector<double>& c
         }
       }
       for (int i = 0; i < kFloats; ++i) {
-        const double step = scales_[first + i];
-        squared_norms_[first + i] = static_cast<float>(step * step * integer_sums[i] + extra[i]);
+        const float squared =
+            rounded_squared_norm(scales_[first + i], integer_sums[i], has_own_axis[i]);
+        squared_norms_[first + i] = first + i < rows ? squared : kInfinity<float>;
       }
     }
   });

@@ -9,19 +9,15 @@ namespace hopgt::knn {
 constexpr int kTileRows = 4, kTileVectors = simd::kRegisters / 8;
 constexpr int kTileColumns = kTileVectors * kFloats;
 
-enum class Side { kPoints, kQueries };
-
-// A centre for the points, which a few outliers do not move far. For the cosine distance it is
-// that of the normalised points.
-std::vector<double> typical_point(const Graph& graph);
-
-// Row i is scales[i] times a vector of integers. Rows past the end are infinitely far away.
+// The rows `ids` of a graph, less `centre`, each as a scale times a vector of integers. They are
+// numbered by their place in `ids`. Rows past the end are infinitely far away.
 class Quantized {
  public:
-  Quantized(const Graph& graph, Side side, const std::vector<double>& centre, int threads);
+  Quantized(const Graph& graph, Side side, std::span<const int32_t> ids,
+            const std::vector<double>& centre, int threads);
 
-  static Margin margin(const Problem& problem);
-
+  int64_t size() const { return ids_.size(); }
+  int32_t id(int64_t row) const { return ids_[row]; }
   float norm(int64_t row) const { return std::sqrt(squared_norms_[row]); }
 
   // Estimates the squared distances from kTileRows rows, starting at `row`, to the rows
@@ -30,6 +26,7 @@ class Quantized {
                 int64_t out_stride) const;
 
  private:
+  std::span<const int32_t> ids_;
   int64_t pairs_;                   // Of features.
   std::unique_ptr<Ints[]> panels_;  // [rows / kFloats, pairs_], a lane a row.
   std::unique_ptr<float[]> scales_, squared_norms_;

@@ -9,11 +9,10 @@ namespace hopgt::knn {
 using Team = std::span<Nearest>;
 
 // Integer tiles as a filter, and exact distances for what passes.
-constexpr int64_t kWidestFiltered = 1 << 24;
 void search_filtered(const Graph& graph, Team team);
 
-// A k-d tree, for Euclidean distances that cannot overflow.
-constexpr int kWidestInTree = 8;
+// A k-d tree, for distances that cannot overflow.
+constexpr int kWidestInTree = 12;
 void search_tree(const Graph& graph, Team team);
 
 // An inverted index over all graphs. It declines dense features that it would not speed up.

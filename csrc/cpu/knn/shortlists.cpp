@@ -1,71 +1,40 @@
 #include "cpu/knn/shortlists.h"
 
+#include "cpu/knn/ranks.h"
+
 namespace hopgt::knn {
-namespace {
-
-constexpr float kLargest = std::numeric_limits<float>::max();
-
-// A number with at least k of the values at or below it, and no more than k + tolerance unless
-// they tie. kLargest if fewer than k are finite. `size` is a multiple of kFloats.
-float kth_bound(const float* values, int64_t size, int64_t k, int64_t tolerance) {
-  Floats lowest = splat<Floats>(kLargest), highest = {};
-  int64_t finite = 0;
-  for (int64_t i = 0; i < size; i += kFloats) {
-    const Floats value = load<Floats>(values + i);
-    lowest = simd::min(lowest, value);
-    highest = simd::max(highest, value <= kLargest ? value : Floats{});
-    finite += std::popcount(at_most(value, splat<Floats>(kLargest)));
-  }
-  if (finite < k) return kLargest;
-  // Bisecting the bit patterns takes few steps at any scale. Their last bits are only noise.
-  int32_t low = std::max(std::bit_cast<int32_t>(reduce_min(lowest)), 0);
-  int32_t high = std::max(std::bit_cast<int32_t>(simd::reduce_max(highest)), 0);
-  if (k == 1) return std::bit_cast<float>(low);
-  for (int64_t below_high = finite; below_high > k + tolerance && high - low > 64;) {
-    const int32_t middle = low + (high - low) / 2;
-    int64_t below = 0;
-    for (int64_t i = 0; i < size; i += kFloats) {
-      below += std::popcount(at_most(load<Floats>(values + i), (Floats)splat<Ints>(middle)));
-    }
-    const int32_t enough = -(below >= k);  // A branch would be mispredicted half the time.
-    high += (middle - high) & enough;
-    low += (middle - low) & ~enough;
-    below_high += (below - below_high) & enough;
-  }
-  return std::bit_cast<float>(high);
-}
-
-}  // namespace
 
 Shortlists::Shortlists(const Graph& graph, const Quantized& queries, int64_t first, int64_t size)
     : graph_(graph),
       queries_(queries),
-      margin_(Quantized::margin(graph.problem)),
+      margin_(graph.problem),
       first_(first),
       lists_(size),
       thresholds_(round_up(size, kTileColumns), -kInfinity<float>) {
   int64_t total = 0;
   for (int64_t query = 0; query < size; ++query) {
-    const int64_t k = graph.count(first + query);
+    const int64_t k = graph.count(id(query));
     const int64_t capacity = round_up(std::min(2 * k + 32, graph.points + 1), kFloats);
-    lists_[query] = {total, 0, static_cast<int32_t>(capacity)};
+    lists_[query] = {total, 0, static_cast<int32_t>(capacity), static_cast<int32_t>(k),
+                     queries.norm(first + query)};
     total += capacity + kFloats;
-    if (k > 0) thresholds_[query] = kLargest;
+    // All points tie for a zero vector's cosine, so `finish` needs no list.
+    if (k > 0 && graph.normalizer(Side::kQueries, id(query)) != 0) thresholds_[query] = kLargest;
   }
   estimates_ = allocate<float>(total);
   points_ = allocate<int32_t>(total);
 }
 
 void Shortlists::lower_threshold(int64_t query, float kth_estimate) {
-  const float threshold = margin_.widen(kth_estimate, queries_.norm(first_ + query));
+  const float threshold = margin_.widen(kth_estimate, lists_[query].norm);
   thresholds_[query] = std::min(thresholds_[query], threshold);
 }
 
 // The k-th smallest of some groups' minima is at least the k-th smallest of all.
 void Shortlists::tighten(int64_t query, const float* estimates, int64_t size) {
   constexpr int64_t kMostGroups = 1024;
-  const int64_t k = graph_.count(first_ + query);
-  const int64_t groups = std::min({round_up(3 * k, kFloats), size, kMostGroups});
+  const int64_t k = lists_[query].k;
+  const int64_t groups = std::min({round_up(2 * k, kFloats), size, kMostGroups});
   if (k == 0 || k > groups) return;
   alignas(64) float minima[kMostGroups];
   for (int64_t group = 0; group < groups; group += kFloats) {
@@ -84,7 +53,7 @@ void Shortlists::shrink(int64_t query, int64_t tolerance) {
   int32_t* const points = &points_[list.start];
   store(estimates + list.size, splat<Floats>(kInfinity<float>));
   const int64_t padded = round_up(list.size, kFloats);
-  lower_threshold(query, kth_bound(estimates, padded, graph_.count(first_ + query), tolerance));
+  lower_threshold(query, kth_bound(estimates, padded, lists_[query].k, tolerance));
   const Floats threshold = splat<Floats>(thresholds_[query]);
   int32_t kept = 0;
   for (int64_t i = 0; i < padded; i += kFloats) {
@@ -99,19 +68,19 @@ void Shortlists::shrink(int64_t query, int64_t tolerance) {
 // Gives `nearest` the exact distances, and keeps them in `distances` if that is not null.
 void Shortlists::settle(int64_t query, Nearest& nearest, double* distances) const {
   const List& list = lists_[query];
-  nearest.reset(graph_.count(first_ + query));
+  nearest.reset(lists_[query].k);
   double burst[Nearest::kBurst];
   for (int64_t first = 0; first < list.size; first += Nearest::kBurst) {
     const int32_t* const points = &points_[list.start + first];
     const int64_t size = std::min<int64_t>(Nearest::kBurst, list.size - first);
     double* const out = distances ? distances + first : burst;
-    graph_.measure(first_ + query, points, size, out);
+    graph_.measure(id(query), points, size, out);
     for (int64_t i = 0; i < size; ++i) nearest.add({out[i], points[i]});
   }
 }
 
 void Shortlists::make_room(int64_t query, Nearest& scratch) {
-  const int64_t k = graph_.count(first_ + query);
+  const int64_t k = lists_[query].k;
   shrink(query, k / 8);
   List& list = lists_[query];
   if (list.capacity - list.size > (list.capacity - k) / 4) return;
@@ -128,11 +97,56 @@ void Shortlists::make_room(int64_t query, Nearest& scratch) {
   list.size = kept;
 }
 
+void Shortlists::merge(int64_t query, const Shortlists& other, Nearest& scratch) {
+  const List& list = other.lists_[query];
+  for (int64_t i = list.start; i < list.start + list.size; ++i) {
+    offer(query, other.points_[i], other.estimates_[i], scratch);
+  }
+}
+
+// A point whose estimate is more than the margin from all others has its rank already. Only the
+// rest need exact distances, which order them among their own places.
+void Shortlists::write_by_estimates(int64_t query, Nearest& scratch) const {
+  const List& list = lists_[query];
+  const RoughOrder order(&estimates_[list.start], list.size);
+  const float kth = order.upper(list.k - 1), threshold = margin_.widen(kth, list.norm);
+  const float margin = threshold - kth;  // It is no wider at smaller estimates.
+  int64_t points[kMostCounted];
+  int32_t unclear_points[kMostCounted], unclear_ranks[kMostCounted];
+  int unclear = 0;
+  bool near_previous = false;
+  for (int rank = 0; rank < list.k || (near_previous && order.lower(rank) <= threshold); ++rank) {
+    const bool near_next =
+        rank + 1 < list.size && order.lower(rank + 1) - order.upper(rank) <= margin;
+    points[rank] = unclear_points[unclear] = points_[list.start + order.place(rank)];
+    unclear_ranks[unclear] = rank;
+    unclear += near_previous | near_next;
+    near_previous = near_next;
+  }
+  if (unclear > 0) {
+    double distances[kMostCounted];
+    graph_.measure(id(query), unclear_points, unclear, distances);
+    scratch.reset(unclear);
+    for (int i = 0; i < unclear; ++i) scratch.add({distances[i], unclear_points[i]});
+    const int32_t* rank = unclear_ranks;
+    for (const Neighbor& point : scratch.trim()) points[*rank++] = point.index;
+  }
+  write_edges(graph_.problem, graph_.segment.y_begin + id(query), graph_.segment.x_begin, points);
+}
+
 void Shortlists::finish(int64_t query, Nearest& scratch) {
-  if (graph_.count(first_ + query) == 0) return;
-  shrink(query, 0);
+  const List& list = lists_[query];
+  if (list.k == 0) return;
+  if (list.size == 0) {
+    scratch.reset(list.k);
+    graph_.scan(id(query), 0, std::min<int64_t>(list.k + 1, graph_.points), scratch);
+    return graph_.write(id(query), scratch);
+  }
+  const bool needs_distances = static_cast<bool>(graph_.problem.out_distances);
+  if (list.size > list.k + (needs_distances ? 2 : 16)) shrink(query, 0);
+  if (!needs_distances && list.size <= kMostCounted) return write_by_estimates(query, scratch);
   settle(query, scratch, nullptr);
-  graph_.write(first_ + query, scratch);
+  graph_.write(id(query), scratch);
 }
 
 }  // namespace hopgt::knn

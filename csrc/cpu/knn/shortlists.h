@@ -5,8 +5,8 @@
 
 namespace hopgt::knn {
 
-// The lists of the queries [first, first + size), which are numbered from 0 here. A list has room
-// for about 2k points. When ties fill it, exact distances cut it back to k.
+// The lists of the rows [first, first + size) of `queries`, which are numbered from 0 here. A list
+// has room for about 2k points. When ties fill it, exact distances cut it back to k.
 class Shortlists {
  public:
   Shortlists(const Graph& graph, const Quantized& queries, int64_t first, int64_t size);
@@ -28,18 +28,24 @@ class Shortlists {
       make_room(query, scratch);
   }
 
+  // Takes over what another thread has found for the same query.
+  void merge(int64_t query, const Shortlists& other, Nearest& scratch);
+
   // Writes the query's edges.
   void finish(int64_t query, Nearest& scratch);
 
  private:
   struct List {
     int64_t start;
-    int32_t size, capacity;
+    int32_t size, capacity, k;
+    float norm;
   };
 
+  int32_t id(int64_t query) const { return queries_.id(first_ + query); }
   void lower_threshold(int64_t query, float kth_estimate);
   void shrink(int64_t query, int64_t tolerance);
   void settle(int64_t query, Nearest& nearest, double* distances) const;
+  void write_by_estimates(int64_t query, Nearest& scratch) const;
   void make_room(int64_t query, Nearest& scratch);
 
   const Graph& graph_;

@@ -23,11 +23,55 @@ double finest_bit(const SparseRows& rows) {
   return finest;
 }
 
-// A thread's dot products with the points of one graph.
-struct alignas(64) Products {
+// A thread's dot products of one query with the points of one graph. They are zero between queries.
+class alignas(64) Products {
+ public:
+  // Looks up the query's words, and counts the products to come.
+  int64_t find_postings(const SparseRows& postings, std::span<const Entry> query, Segment segment) {
+    if (std::ssize(is_touched) < segment.points()) {
+      dots.resize(segment.points() + kDoubles);
+      is_touched.resize(segment.points());
+      touched.resize(segment.points() + 1);
+    }
+    first_point_ = segment.x_begin;
+    words_.clear();
+    int64_t count = 0;
+    for (const Entry word : query) {
+      const std::span<const Entry> all = postings[word.index];
+      const auto from = [&](int64_t point) {
+        return std::partition_point(all.begin(), all.end(),
+                                    [&](Entry e) { return e.index < point; });
+      };
+      words_.push_back({word.value, {from(segment.x_begin), from(segment.x_end)}});
+      count += words_.back().postings.size();
+    }
+    return count;
+  }
+
+  // Calls visit(place in the graph, product) for each product, in feature order.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    const int64_t first_point = first_point_;
+    for (const auto [value, postings] : words_) {
+#pragma GCC unroll 4
+      for (const Entry entry : postings) {
+        visit(entry.index - first_point, unfused_product(entry.value, value));
+      }
+    }
+  }
+
   std::vector<double> dots;
   std::vector<uint8_t> is_touched;
   std::vector<int32_t> touched;
+
+ private:
+  struct Word {
+    double value;
+    std::span<const Entry> postings;
+  };
+
+  int64_t first_point_;
+  std::vector<Word> words_;
 };
 
 class InvertedIndex {
@@ -41,6 +85,7 @@ class InvertedIndex {
         y_norms_(y.squared_norms()),
         by_norm_(x.size()) {
     std::iota(by_norm_.begin(), by_norm_.end(), 0);
+    x_norms_.resize(x.size() + kDoubles);  // Sweeps read whole vectors.
     if (problem.cosine) {
       for (double& norm : x_norms_) norm = std::sqrt(norm);
       for (double& norm : y_norms_) norm = std::sqrt(norm);
@@ -68,84 +113,108 @@ class InvertedIndex {
   }
 
   void search(Segment segment, int64_t query, Products& products, Nearest& nearest) const {
-    const int64_t k = problem_.count(query), first = segment.x_begin;
-    const int64_t skipped = problem_.skip_self ? query : -1;
-    const auto settle = [&](int64_t point) {
-      nearest.offer({squared_distance(x_[point], y_[query]), point});
-    };
-    nearest.reset(k);
+    nearest.reset(problem_.count(query));
     if (problem_.may_overflow()) {
-      for (int64_t point = first; point < segment.x_end; ++point) {
-        if (point != skipped) settle(point);
+      for (int64_t point = segment.x_begin; point < segment.x_end; ++point) {
+        settle(query, point, nearest);
       }
-      return;
+    } else if (4 * products.find_postings(postings_, y_[query], segment) > segment.points()) {
+      search_all(segment, query, products, nearest);
+    } else {
+      search_touched(segment, query, products, nearest);
     }
-    const std::span<const int32_t> touched = multiply(segment, query, products);
-    const double norm = y_norms_[query];
-    // The distance, moved by `error` times its bound.
-    const auto estimate = [&](int64_t point, double error) {
-      const double dot = products.dots[point - first];
-      if (problem_.cosine) return cosine_distance(dot, x_norms_[point], norm);
-      return (norm + x_norms_[point]) * (1 + error) - 2 * dot;
+  }
+
+ private:
+  bool skips(int64_t query, int64_t point) const { return problem_.skip_self && point == query; }
+
+  void settle(int64_t query, int64_t point, Nearest& nearest) const {
+    if (!skips(query, point)) nearest.offer({squared_distance(x_[point], y_[query]), point});
+  }
+
+  // The distance, moved by `error` times its bound. `Real` is a double or Doubles.
+  template <class Real>
+  Real estimate(int64_t query, Real norm, Real dot, double error) const {
+    if (problem_.cosine) return cosine_distance(dot, norm, y_norms_[query]);
+    return (norm + y_norms_[query]) * (1 + error) - 2 * dot;
+  }
+
+  // Turns from upper bounds to exact distances. Gives the largest lower bound that still matters.
+  double start_settling(int64_t query, Nearest& nearest) const {
+    constexpr double kUnderflow = 0x1p-1000;
+    const double cutoff = nearest.trim().back().distance + kUnderflow;
+    nearest.reset(problem_.count(query));
+    return cutoff;
+  }
+
+  // For a query with common words, a vector sweep over all points beats a list of them.
+  void search_all(Segment segment, int64_t query, Products& products, Nearest& nearest) const {
+    const int64_t size = segment.points();
+    double* const dots = products.dots.data();
+    products.for_each([&](int64_t place, double product) { dots[place] += product; });
+    const auto sweep = [&](double error, auto visit) {
+      for (int64_t place = 0; place < size; place += kDoubles) {
+        const Doubles norms = load<Doubles>(&x_norms_[segment.x_begin + place]);
+        visit(estimate(query, norms, load<Doubles>(dots + place), error), segment.x_begin + place);
+      }
+    };
+    // NaN is never near.
+    store(dots + size, splat<Doubles>(std::nan("")));
+    if (problem_.skip_self) dots[query - segment.x_begin] = std::nan("");
+    sweep(error_, [&](Doubles distances, int64_t point) {
+      nearest.add_later(distances, simd::iota<Longs>() + point);
+    });
+    if (error_ > 0) {
+      const Doubles cutoff = splat<Doubles>(start_settling(query, nearest));
+      sweep(-error_, [&](Doubles distances, int64_t point) {
+        for (unsigned bits = at_most(distances, cutoff); bits != 0; bits &= bits - 1) {
+          settle(query, point + std::countr_zero(bits), nearest);
+        }
+      });
+    }
+    std::fill_n(dots, size + kDoubles, 0);
+  }
+
+  void search_touched(Segment segment, int64_t query, Products& products, Nearest& nearest) const {
+    const int64_t first = segment.x_begin;
+    double* const dots = products.dots.data();
+    uint8_t* const is_touched = products.is_touched.data();
+    int32_t* end = products.touched.data();
+    products.for_each([&](int64_t place, double product) {
+      dots[place] += product;
+      *end = static_cast<int32_t>(first + place);
+      end += !std::exchange(is_touched[place], 1);
+    });
+    const std::span<const int32_t> touched(products.touched.data(), end);
+    const auto bound = [&](int64_t point, double error) {
+      return estimate(query, x_norms_[point], dots[point - first], error);
     };
     // Visits the points that share no feature, nearest first, until `visit` declines one.
     const auto for_untouched = [&](auto visit) {
       for (int64_t place = first; place < segment.x_end; ++place) {
         const int64_t point = by_norm_[place];
-        if (!products.is_touched[point - first] && point != skipped && !visit(point)) return;
+        if (!is_touched[point - first] && !skips(query, point) && !visit(point)) return;
       }
     };
-    int64_t wanted = k;
+    int64_t wanted = problem_.count(query);
     for_untouched([&](int64_t point) {
-      nearest.offer({estimate(point, error_), point});
+      nearest.offer({bound(point, error_), point});
       return --wanted > 0;
     });
     for (const int64_t point : touched) {
-      if (point != skipped) nearest.offer({estimate(point, error_), point});
+      if (!skips(query, point)) nearest.offer({bound(point, error_), point});
     }
     if (error_ > 0) {
-      constexpr double kUnderflow = 0x1p-1000;
-      const double cutoff = nearest.trim().back().distance + kUnderflow;
+      const double cutoff = start_settling(query, nearest);
       const auto settle_if_near = [&](int64_t point) {
-        const bool is_near = estimate(point, -error_) <= cutoff;
-        if (is_near && point != skipped) settle(point);
+        const bool is_near = bound(point, -error_) <= cutoff;
+        if (is_near) settle(query, point, nearest);
         return is_near;
       };
-      nearest.reset(k);
       for_untouched(settle_if_near);
       for (const int64_t point : touched) settle_if_near(point);
     }
-    for (const int64_t point : touched) {
-      products.dots[point - first] = 0;
-      products.is_touched[point - first] = 0;
-    }
-  }
-
- private:
-  // Adds up the dot products, each in feature order, and lists the points that have one.
-  std::span<const int32_t> multiply(Segment segment, int64_t query, Products& products) const {
-    if (std::ssize(products.dots) < segment.points()) {
-      products.dots.resize(segment.points());
-      products.is_touched.resize(segment.points());
-      products.touched.resize(segment.points() + 1);
-    }
-    double* const dots = products.dots.data();
-    uint8_t* const is_touched = products.is_touched.data();
-    int32_t* const touched = products.touched.data();
-    size_t size = 0;
-    for (const Entry word : y_[query]) {
-      const std::span<const Entry> posting = postings_[word.index];
-      auto entry = std::partition_point(posting.begin(), posting.end(), [&](const Entry& other) {
-        return other.index < segment.x_begin;
-      });
-      for (; entry != posting.end() && entry->index < segment.x_end; ++entry) {
-        const int64_t place = entry->index - segment.x_begin;
-        dots[place] += unfused_product(entry->value, word.value);
-        touched[size] = static_cast<int32_t>(entry->index);
-        size += !std::exchange(is_touched[place], 1);
-      }
-    }
-    return {touched, size};
+    for (const int64_t point : touched) dots[point - first] = is_touched[point - first] = 0;
   }
 
   const Problem& problem_;

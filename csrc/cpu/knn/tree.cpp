@@ -1,6 +1,7 @@
 // The route for few dimensions: a k-d tree whose nodes have eight children, tested at once.
 // A box's distance is rounded in the same steps as a point's, and rounding keeps order, so it never
-// exceeds that of a point inside. The search needs no margin.
+// exceeds that of a point inside. The cosine distance is half the squared one between unit
+// vectors, up to rounding: there the tree only picks the points to measure.
 #include "cpu/knn/routes.h"
 #include "cpu/parallel.h"
 
@@ -24,7 +25,11 @@ struct Level {
 class Tree {
  public:
   Tree(const Graph& graph, int threads) : graph_(graph), width_(graph.problem.width) {
-    sort_points(threads);
+    const auto positions = allocate<double>(graph.points * width_);
+    for (int64_t point = 0; point < graph.points; ++point) {
+      graph.position(Side::kPoints, point, &positions[point * width_]);
+    }
+    sort_points(positions.get(), threads);
     build_levels();
   }
 
@@ -32,24 +37,21 @@ class Tree {
 
   void search(int64_t query, Nearest& nearest) const {
     double position[kWidestInTree];
-    for (int f = 0; f < width_; ++f) {
-      position[f] = feature(graph_.problem.y.values, graph_.segment.y_begin + query, f);
-    }
-    visit(static_cast<int>(levels_.size()) - 1, 0, position, graph_.skipped(query), nearest);
+    graph_.position(Side::kQueries, query, position);
+    visit(static_cast<int>(levels_.size()) - 1, 0, position, query, nearest);
   }
 
  private:
-  static double feature(const View& matrix, int64_t row, int f) {
-    return matrix.dtype == DType::kFloat32 ? matrix.at<float>(row)[f] : matrix.at<double>(row)[f];
-  }
-
-  double coordinate(int64_t point, int f) const {
-    return feature(graph_.problem.x.values, graph_.segment.x_begin + point, f);
+  // The least distance that a squared distance between positions can stand for.
+  template <class Real>
+  Real at_least(Real squared) const {
+    return graph_.problem.cosine ? squared / 2 - 0x1p-40 : squared;
   }
 
   // Puts the `half` lowest of the entries, along their widest feature, first. Equal points stay in
   // order of index, so that a search among duplicates can stop early.
-  void split(Entry* entries, int64_t size, int64_t half) const {
+  void split(const double* positions, Entry* entries, int64_t size, int64_t half) const {
+    const auto coordinate = [&](int64_t point, int f) { return positions[point * width_ + f]; };
     int widest = 0;
     double widest_extent = -1;
     for (int f = 0; f < width_; ++f) {
@@ -66,7 +68,7 @@ class Tree {
     });
   }
 
-  void sort_points(int threads) {
+  void sort_points(const double* positions, int threads) {
     const int64_t points = graph_.points, leaves = ceil_div(points, kLeaf);
     const auto entries = allocate<Entry>(points);
     for (int64_t point = 0; point < points; ++point) entries[point].point = point;
@@ -75,7 +77,7 @@ class Tree {
       parallel_for(ceil_div(points, task_size), threads, [&](int64_t task, int) {
         const int64_t end = std::min(points, (task + 1) * task_size);
         for (int64_t begin = task * task_size; begin + span / 2 < end; begin += span) {
-          split(&entries[begin], std::min(span, end - begin), span / 2);
+          split(positions, &entries[begin], std::min(span, end - begin), span / 2);
         }
       });
     }
@@ -85,7 +87,7 @@ class Tree {
       order_[place] = place < points ? entries[place].point : INT64_MAX;
       for (int f = 0; f < width_; ++f) {
         // NaN is never near.
-        stored(place, f) = place < points ? coordinate(order_[place], f) : std::nan("");
+        stored(place, f) = place < points ? positions[order_[place] * width_ + f] : std::nan("");
       }
     }
   }
@@ -125,7 +127,7 @@ class Tree {
     }
   }
 
-  void scan_leaf(int64_t leaf, const double* position, int64_t skipped, Nearest& nearest) const {
+  void scan_leaf(int64_t leaf, const double* position, int64_t query, Nearest& nearest) const {
     constexpr int kVectors = kLeaf / kDoubles;
     Doubles sums[kVectors] = {};
     for (int f = 0; f < width_; ++f) {
@@ -135,16 +137,28 @@ class Tree {
         sums[v] += unfused_product(gap, gap);
       }
     }
+    const int64_t skipped = graph_.skipped(query);
+    if (graph_.problem.cosine) {
+      int32_t points[kLeaf];
+      int size = 0;
+      for (int i = 0; i < kLeaf; ++i) {
+        points[size] = static_cast<int32_t>(order_[leaf * kLeaf + i]);
+        size += (at_least(sums[i / kDoubles][i % kDoubles]) <= nearest.bound().distance) &
+                (points[size] != skipped);
+      }
+      graph_.offer(query, points, size, nearest);
+    } else {
 #pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) {
-      const Longs points = load<Longs>(&order_[leaf * kLeaf + v * kDoubles]);
-      nearest.add(points == skipped ? splat<Doubles>(std::nan("")) : sums[v], points);
+      for (int v = 0; v < kVectors; ++v) {
+        const Longs points = load<Longs>(&order_[leaf * kLeaf + v * kDoubles]);
+        nearest.add(points == skipped ? splat<Doubles>(std::nan("")) : sums[v], points);
+      }
     }
     nearest.trim_if_full();
   }
 
   // Searches the children of `parent`, which are boxes of `level`, nearest first.
-  void visit(int level, int64_t parent, const double* position, int64_t skipped,
+  void visit(int level, int64_t parent, const double* position, int64_t query,
              Nearest& nearest) const {
     constexpr int kVectors = kFanOut / kDoubles;
     const Level& boxes = levels_[level];
@@ -161,11 +175,11 @@ class Tree {
     while (true) {
       Doubles lowest = sums[0];
       for (int v = 1; v < kVectors; ++v) lowest = simd::min(lowest, sums[v]);
-      const double distance = reduce_min(lowest);
+      const double squared = reduce_min(lowest), distance = at_least(squared);
       if (distance > nearest.bound().distance || distance == kFar) return;
       unsigned closest = 0;
       for (int v = 0; v < kVectors; ++v) {
-        closest |= at_most(sums[v], splat<Doubles>(distance)) << v * kDoubles;
+        closest |= at_most(sums[v], splat<Doubles>(squared)) << v * kDoubles;
       }
       const int child = std::countr_zero(closest);
       for (int v = 0; v < kVectors; ++v) {
@@ -174,9 +188,9 @@ class Tree {
       const int64_t box = parent * kFanOut + child;
       if (nearest.bound() < Neighbor{distance, boxes.first_points[box]}) continue;
       if (level == 0) {
-        scan_leaf(box, position, skipped, nearest);
+        scan_leaf(box, position, query, nearest);
       } else {
-        visit(level - 1, box, position, skipped, nearest);
+        visit(level - 1, box, position, query, nearest);
       }
     }
   }
@@ -188,6 +202,24 @@ class Tree {
   std::vector<Level> levels_;               // From the leaves up.
 };
 
+// Queries in the tree's order are scattered in memory.
+void prefetch_query(const Graph& graph, int64_t query) {
+  const Problem& problem = graph.problem;
+  __builtin_prefetch(problem.counts.at<int64_t>(graph.segment.y_begin + query));
+  __builtin_prefetch(problem.starts.at<int64_t>(graph.segment.y_begin + query));
+  with_real_type(problem.y.values, [&]<class Real>(Real) {
+    __builtin_prefetch(graph.row<Real>(Side::kQueries, query));
+  });
+}
+
+void prefetch_edges(const Graph& graph, int64_t query) {
+  const int64_t start = *graph.problem.starts.at<int64_t>(graph.segment.y_begin + query);
+  for (int64_t edge = start; edge < start + std::min<int64_t>(graph.count(query), 32); edge += 8) {
+    __builtin_prefetch(graph.problem.out_queries.at<int64_t>(edge), 1);
+    __builtin_prefetch(graph.problem.out_neighbors.at<int64_t>(edge), 1);
+  }
+}
+
 }  // namespace
 
 void search_tree(const Graph& graph, Team team) {
@@ -197,7 +229,10 @@ void search_tree(const Graph& graph, Team team) {
     for (int64_t i = task * kQueries; i < std::min(graph.queries, (task + 1) * kQueries); ++i) {
       // In the tree's order, successive queries read the same leaves.
       const int64_t query = graph.problem.is_self ? tree.point_at(i) : i;
+      if (graph.problem.is_self && i + 1 < graph.queries)
+        prefetch_query(graph, tree.point_at(i + 1));
       if (graph.count(query) == 0) continue;
+      prefetch_edges(graph, query);
       team[thread].reset(graph.count(query));
       tree.search(query, team[thread]);
       graph.write(query, team[thread]);
