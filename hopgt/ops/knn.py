@@ -103,9 +103,9 @@ def _search(
         k = check.integer("k", k)
     device = x.rows.device
     if backend_for(check.operator_name, device) == "reference":
-        edges, distances = search(x.rows, y.rows, k, batch_x, batch_y, cosine, skip_self)
+        edges, lengths = search(x.rows, y.rows, k, batch_x, batch_y, cosine, skip_self)
         edges = edges.flip(0) if flip else edges
-        return (edges, distances) if return_distance else edges
+        return (edges, lengths) if return_distance else edges
 
     is_self = x is y and batch_x is batch_y
     plan = plan_search(len(x.rows), len(y.rows), k, batch_x, batch_y, skip_self, device)
