@@ -73,8 +73,12 @@ def test_packed_sequences(float_device, reverse):
     assert_matches_reference(arguments, float_device)
 
 
-def test_many_short_sequences(float_device):
-    assert_matches_reference(scan_inputs(21, 8, 2, optional=()), float_device)
+@pytest.mark.parametrize("length", range(1, 10))
+def test_many_short_sequences(float_device, length):
+    sizes = 40 // length, 17, length, 4
+    assert_matches_reference(
+        scan_inputs(*sizes, optional=(), reverse=length % 3 == 0), float_device
+    )
 
 
 @both_directions

@@ -60,17 +60,18 @@ struct Stretch {
     begin = own.begin - origin, end = own.end - origin;
     loaded = std::min(conv.timeline.steps(), own.end + ahead) - origin;
     chunks.clear();
-    for_each_chunk(conv.timeline, {origin, origin + loaded}, false, [&](const Chunk& chunk) {
-      chunks.push_back(chunk);
-      for (const Run* run = chunk.runs; run < chunk.runs + chunk.run_count; ++run) {
-        const int64_t first = chunk.start + run->begin - origin,
-                      last = chunk.start + run->end - origin;
-        for (int64_t t = first; t < last; ++t) {
-          reach[t] =
-              t == 0 || (t == first && run->opens) ? 0 : std::min(conv.reach, reach[t - 1] + 1);
-        }
-      }
-    });
+    for_each_chunk(
+        conv.timeline, {origin, origin + loaded}, false, [&](const Chunk& chunk, const Chunk&) {
+          chunks.push_back(chunk);
+          for (const Run* run = chunk.runs; run < chunk.runs + chunk.run_count; ++run) {
+            const int64_t first = chunk.start + run->begin - origin,
+                          last = chunk.start + run->end - origin;
+            for (int64_t t = first; t < last; ++t) {
+              reach[t] =
+                  t == 0 || (t == first && run->opens) ? 0 : std::min(conv.reach, reach[t - 1] + 1);
+            }
+          }
+        });
   }
 
   void convolve(Channels channels) {
@@ -105,6 +106,7 @@ struct Stretch {
 
 void causal_conv_forward(const View& x, const View& weight, const View& bias,
                          const View& cu_seqlens, bool reverse, const View& y, int threads) {
+  prefer_huge_pages(y);
   with_vector_type(x, [&]<class V>(V) {
     const Convolution<V> conv(x, weight, bias, cu_seqlens, reverse, threads);
     parallel_for(conv.spans, threads, [&](int64_t span, int) {
@@ -121,6 +123,7 @@ void causal_conv_backward(const View& x, const View& weight, const View& bias,
                           const View& cu_seqlens, bool reverse, const View& grad_y,
                           const View& grad_x, const View& grad_weight, const View& grad_bias,
                           int threads) {
+  prefer_huge_pages(grad_x);
   with_vector_type(x, [&]<class V>(V) {
     const Convolution<V> conv(x, weight, bias, cu_seqlens, reverse, threads);
     ParameterSum<V> of_weight(grad_weight, conv.spans, conv.blocks);

@@ -32,31 +32,31 @@ struct Backward : ScanWorker<V, Item> {
 
   // Carries g back over steps of one sequence, and computes nothing else.
   void carry_back(Interval positions) {
-    for_each_chunk(this->plan.timeline, positions, true, [&](const Chunk& chunk) {
-      C.load_chunk(chunk, slab.group);
-      for (Block& block : blocks) {
-        load_tiles(chunk, block);
-        if (chunk.runs->closes) this->load_state(grads.last_state, *chunk.runs, block, block.carry);
-        for (int t = chunk.steps - 1; t >= 0; --t) {
-          const Item* c = C.at(t, 0);
-          V* g = block.carry;
-          for (int64_t n = 0; n < states; ++n) {
-            g[n] = (g[n] + d_y[t] * c[n]) * simd::exp2(delta[t] * block.rate[n]);
-          }
+    const auto tile = [&](const Chunk& chunk, Block& block) {
+      load_tiles(chunk, block);
+      if (chunk.runs->closes) this->load_state(grads.last_state, *chunk.runs, block, block.carry);
+      for (int t = chunk.steps - 1; t >= 0; --t) {
+        const Item* c = C.at(t, 0);
+        V* g = block.carry;
+        for (int64_t n = 0; n < states; ++n) {
+          g[n] = (g[n] + d_y[t] * c[n]) * simd::exp2(delta[t] * block.rate[n]);
         }
       }
-    });
+    };
+    this->for_each_tile(positions, true, {&grads.y}, tile, [](const Chunk&) {});
   }
 
   void differentiate(int64_t span) {
-    for_each_chunk(this->plan.timeline, this->plan.span(span), true, [&](const Chunk& chunk) {
-      B.load_chunk(chunk, slab.group);
-      C.load_chunk(chunk, slab.group);
-      for (int64_t block = slab.begin; block < slab.end; ++block)
-        differentiate_tile(chunk, span, block);
+    const ScanTensors& out = grads.inputs;
+    const auto tile = [&](const Chunk& chunk, Block& block) {
+      differentiate_tile(chunk, block, span);
+    };
+    const auto finish = [&](const Chunk& chunk) {
       grads.B.take(chunk, slab, d_B.data());
       grads.C.take(chunk, slab, d_C.data());
-    });
+    };
+    this->for_each_tile(this->plan.span(span), true, {&grads.y, &out.u, &out.delta, &out.z}, tile,
+                        finish);
   }
 
   void load_tiles(const Chunk& chunk, Block& block) {
@@ -71,8 +71,8 @@ struct Backward : ScanWorker<V, Item> {
     }
   }
 
-  void differentiate_tile(const Chunk& chunk, int64_t span, int64_t index) {
-    Block& block = blocks[index - slab.begin];
+  __attribute__((noinline)) void differentiate_tile(const Chunk& chunk, Block& block,
+                                                    int64_t span) {
     load_tiles(chunk, block);
     for (int t = 0; t < chunk.steps; ++t) d_drive[t] = d_delta[t] = V{};
     for (int i = chunk.run_count - 1; i >= 0; --i) differentiate_run(chunk, chunk.runs[i], block);
@@ -90,6 +90,7 @@ struct Backward : ScanWorker<V, Item> {
       for (int t = 0; t < chunk.steps; ++t) d_z[t] *= y[t];
       chunk.store(grads.inputs.z, block.channels, d_z);
     }
+    const int64_t index = slab.begin + (&block - blocks.data());
     grads.A.take(span, index, d_A.data());
     grads.constant_B.take(span, index, d_B.data(), kTermStride);
     grads.constant_C.take(span, index, d_C.data(), kTermStride);
@@ -98,22 +99,24 @@ struct Backward : ScanWorker<V, Item> {
   }
 
   void differentiate_run(const Chunk& chunk, const Run& run, const Block& block) {
-    if (run.opens) {
-      this->load_state(inputs.initial_state, run, block, state.data());
-    } else {
+    const bool fresh = this->starts_fresh(run, block), unread = run.closes && !grads.last_state;
+    if (!run.opens) {
       load_tile(grads.checkpoints, this->checkpoint_window(grads.checkpoints, chunk, block),
                 state.data());
+    } else if (!fresh) {
+      this->load_state(inputs.initial_state, run, block, state.data());
     }
-    if (run.closes) this->load_state(grads.last_state, run, block, block.carry);
-    for_each_state_group<4>(states,
-                            [&](int64_t first, auto count) { sweep<count>(run, block, first); });
+    if (run.closes && !unread) this->load_state(grads.last_state, run, block, block.carry);
+    for_each_state_group<4>(
+        states, [&](int64_t first, auto count) { sweep<count>(run, fresh, unread, block, first); });
     if (const View& initial = grads.inputs.initial_state; initial && run.opens) {
       store_tile(initial, this->state_window(initial, run, block), block.carry);
     }
   }
 
+  // `unread` says that nothing depends on the state after the run.
   template <int Count>
-  HOPGT_INLINE void sweep(Run run, const Block& block, int64_t first) {
+  HOPGT_INLINE void sweep(Run run, bool fresh, bool unread, const Block& block, int64_t first) {
     const V* rate = block.rate + first;
     const Item *b = B.at(run.begin, first), *c = C.at(run.begin, first);
     const int64_t b_stride = B.stride(), c_stride = C.stride();
@@ -121,26 +124,28 @@ struct Backward : ScanWorker<V, Item> {
     const int b_varies = !B.constant(), c_varies = !C.constant();
     V *d_b = &d_B[first * kTermStride], *d_c = &d_C[first * kTermStride];
     V decay[kChunk][Count], decayed[kChunk][Count], h[Count], g[Count], d_a[Count];
+    unsigned turn = this->turn;
 
-    HOPGT_UNROLL
-    for (int n = 0; n < Count; ++n) h[n] = state[first + n];
-    for (int t = run.begin; t < run.end; ++t, b += b_stride, c += c_stride) {
+    const auto advance = [&](int t, bool from_zero) __attribute__((always_inline)) {
+      this->prefetcher.fetch(turn);
       const V size = delta[t], x = drive[t], d_out = d_y[t];
       V sum = y[t];
       HOPGT_UNROLL
       for (int n = 0; n < Count; ++n) {
-        decay[t][n] = simd::exp2(size * rate[n]);
-        decayed[t][n] = decay[t][n] * h[n];
-        h[n] = decayed[t][n] + x * b[n];
+        if (from_zero) {
+          h[n] = x * b[n];
+        } else {
+          decay[t][n] = simd::exp2(size * rate[n]);
+          decayed[t][n] = decay[t][n] * h[n];
+          h[n] = x * b[n] + decayed[t][n];
+        }
         sum += h[n] * c[n];
         d_c[n * kTermStride + t * c_varies] += h[n] * d_out;
       }
-      y[t] = sum;
-    }
-
-    HOPGT_UNROLL
-    for (int n = 0; n < Count; ++n) g[n] = block.carry[first + n], d_a[n] = d_A[first + n];
-    for (int t = run.end - 1; t >= run.begin; --t) {
+      y[t] = sum, b += b_stride, c += c_stride;
+    };
+    const auto go_back = [&](int t, bool from_zero) __attribute__((always_inline)) {
+      this->prefetcher.fetch(turn);
       b -= b_stride, c -= c_stride;
       const V size = delta[t], x = drive[t], d_out = d_y[t];
       V d_x = d_drive[t], d_size = d_delta[t];
@@ -149,15 +154,30 @@ struct Backward : ScanWorker<V, Item> {
         g[n] += d_out * c[n];
         d_b[n * kTermStride + t * b_varies] += g[n] * x;
         d_x += g[n] * b[n];
+        if (from_zero) {
+          d_a[n] += g[n] * (size * 0);  // Zero, or the reference's NaN.
+          continue;
+        }
         const V d_exponent = g[n] * decayed[t][n];
         d_a[n] += d_exponent * size;
         d_size += d_exponent * rate[n];
         g[n] *= decay[t][n];
       }
       d_drive[t] = d_x, d_delta[t] = d_size;
-    }
+    };
+
+    HOPGT_UNROLL
+    for (int n = 0; n < Count; ++n) h[n] = state[first + n];
+    if (fresh) advance(run.begin, true);
+    for (int t = run.begin + fresh; t < run.end; ++t) advance(t, false);
+    HOPGT_UNROLL
+    for (int n = 0; n < Count; ++n)
+      g[n] = unread ? V{} : block.carry[first + n], d_a[n] = d_A[first + n];
+    for (int t = run.end - 1; t >= run.begin + fresh; --t) go_back(t, false);
+    if (fresh) go_back(run.begin, true);
     HOPGT_UNROLL
     for (int n = 0; n < Count; ++n) block.carry[first + n] = g[n], d_A[first + n] = d_a[n];
+    this->turn = turn;
   }
 
   V delta_slope[kChunk], d_y[kChunk], d_z[kChunk], d_drive[kChunk], d_delta[kChunk];
@@ -170,6 +190,7 @@ struct Backward : ScanWorker<V, Item> {
 void selective_scan_backward(const ScanTensors& inputs, const View& cu_seqlens, bool softplus,
                              bool reverse, const View& grad_y, const View& grad_last_state,
                              const View& checkpoints, const ScanTensors& out, int threads) {
+  for (const View* output : {&out.u, &out.delta, &out.z}) prefer_huge_pages(*output);
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto sum = [&](const View& grad) {

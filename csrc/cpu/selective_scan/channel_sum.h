@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cpu/selective_scan/plan.h"
+#include "cpu/sequences/shuffles.h"
 
 namespace hopgt {
 
@@ -39,7 +40,7 @@ class ChannelSum {
     const int64_t steps = plan_.timeline.steps();
     parallel_for(ceil_div(steps, kSteps), plan_.threads, [&](int64_t task, int) {
       const Interval positions = {task * kSteps, std::min(steps, (task + 1) * kSteps)};
-      for_each_chunk(plan_.timeline, positions, false, [&](const Chunk& chunk) {
+      for_each_chunk(plan_.timeline, positions, false, [&](const Chunk& chunk, const Chunk&) {
         for (int64_t group = 0; group < plan_.groups; ++group) {
           for (int64_t i = 0; i < vectors_; ++i) {
             V* total = part(group, 0, i) + chunk.start;
@@ -61,7 +62,7 @@ class ChannelSum {
   }
 
   void store_chunk(const Chunk& chunk, int64_t group, int64_t vector, const V* tile) const {
-    chunk.store(grad_, channels_of(vector, plan_.states, simd::kSize<V>), tile, 1,
+    chunk.store(grad_, channels_of(vector, plan_.states, simd::kSize<V>), tile,
                 group * grad_.stride[1]);
   }
 

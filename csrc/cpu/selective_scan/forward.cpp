@@ -15,23 +15,22 @@ struct Forward : ScanWorker<V, Item> {
   using typename Base::Block;
 
   void scan(Interval positions, const Outputs& out) {
-    for_each_chunk(this->plan.timeline, positions, false, [&](const Chunk& chunk) {
-      B.load_chunk(chunk, this->slab.group);
-      C.load_chunk(chunk, this->slab.group);
-      for (Block& block : this->blocks) scan_tile(chunk, block, out);
-    });
+    const auto tile = [&](const Chunk& chunk, Block& block) { scan_tile(chunk, block, out); };
+    this->for_each_tile(positions, false, {&out.y}, tile, [](const Chunk&) {});
   }
 
-  void scan_tile(const Chunk& chunk, Block& block, const Outputs& out) {
+  __attribute__((noinline)) void scan_tile(const Chunk& chunk, Block& block, const Outputs& out) {
     this->load_steps(chunk, block);
     for (const Run* run = chunk.runs; run < chunk.runs + chunk.run_count; ++run) {
-      if (run->opens) this->load_state(inputs.initial_state, *run, block, block.carry);
+      const bool fresh = this->starts_fresh(*run, block);
+      if (run->opens && !fresh) this->load_state(inputs.initial_state, *run, block, block.carry);
       if (out.checkpoints && (chunk.start + run->begin) % kChunk == 0) {
+        if (fresh) std::fill_n(block.carry, states, V{});  // Never read, but outputs must repeat.
         store_tile(out.checkpoints, this->checkpoint_window(out.checkpoints, chunk, block),
                    block.carry);
       }
       for_each_state_group<4>(
-          states, [&](int64_t first, auto count) { advance<count>(*run, block, first); });
+          states, [&](int64_t first, auto count) { advance<count>(*run, fresh, block, first); });
       if (out.last_state && run->closes) {
         store_tile(out.last_state, this->state_window(out.last_state, *run, block), block.carry);
       }
@@ -46,14 +45,25 @@ struct Forward : ScanWorker<V, Item> {
   }
 
   template <int Count>
-  HOPGT_INLINE void advance(Run run, const Block& block, int64_t first) {
+  HOPGT_INLINE void advance(Run run, bool fresh, const Block& block, int64_t first) {
     const V* rate = block.rate + first;
     const Item *b = B.at(run.begin, first), *c = C.at(run.begin, first);
     const int64_t b_stride = B.stride(), c_stride = C.stride();
+    unsigned turn = this->turn;
+    int t = run.begin;
     V h[Count];
-    HOPGT_UNROLL
-    for (int n = 0; n < Count; ++n) h[n] = block.carry[first + n];
-    for (int t = run.begin; t < run.end; ++t, b += b_stride, c += c_stride) {
+    if (fresh) {
+      this->prefetcher.fetch(turn);
+      V sum = y[t];
+      HOPGT_UNROLL
+      for (int n = 0; n < Count; ++n) h[n] = drive[t] * b[n], sum += h[n] * c[n];
+      y[t++] = sum, b += b_stride, c += c_stride;
+    } else {
+      HOPGT_UNROLL
+      for (int n = 0; n < Count; ++n) h[n] = block.carry[first + n];
+    }
+    for (; t < run.end; ++t, b += b_stride, c += c_stride) {
+      this->prefetcher.fetch(turn);
       V sum = y[t];
       HOPGT_UNROLL
       for (int n = 0; n < Count; ++n) {
@@ -64,6 +74,7 @@ struct Forward : ScanWorker<V, Item> {
     }
     HOPGT_UNROLL
     for (int n = 0; n < Count; ++n) block.carry[first + n] = h[n];
+    this->turn = turn;
   }
 };
 
@@ -72,6 +83,7 @@ struct Forward : ScanWorker<V, Item> {
 void selective_scan_forward(const ScanTensors& inputs, const View& cu_seqlens, bool softplus,
                             bool reverse, const View& y, const View& last_state,
                             const View& checkpoints, int threads) {
+  for (const View* output : {&y, &last_state, &checkpoints}) prefer_huge_pages(*output);
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto entered = [&](int64_t cut) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/selective_scan/plan.h"
+#include "cpu/sequences/prefetch.h"
 
 namespace hopgt {
 
@@ -64,9 +65,10 @@ struct ScanWorker {
   struct Block {
     Channels channels;
     V D{}, bias{};
-    V elapsed{};  // The sum of the step sizes so far.
-    V* rate;      // A / log(2), since exp2 is cheaper than exp.
-    V* carry;     // The state, or in backward its gradient.
+    V elapsed{};           // The sum of the step sizes so far.
+    V* rate;               // A / log(2), since exp2 is cheaper than exp.
+    bool has_nan = false;  // In A.
+    V* carry;              // The state, or in backward its gradient.
   };
 
   ScanWorker(const ScanPlan& plan, const Slab& slab)
@@ -86,7 +88,10 @@ struct ScanWorker {
       load_parameter(inputs.A, block.channels, block.rate);
       load_parameter(inputs.D, block.channels, &block.D);
       load_parameter(inputs.delta_bias, block.channels, &block.bias);
-      for (int64_t n = 0; n < states; ++n) block.rate[n] *= simd::kLog2E<V>;
+      for (int64_t n = 0; n < states; ++n) {
+        block.rate[n] *= simd::kLog2E<V>;
+        block.has_nan |= simd::any(block.rate[n] != block.rate[n]);
+      }
     }
   }
 
@@ -103,6 +108,37 @@ struct ScanWorker {
         carries.decay(cut, slab.begin + i)[n] = simd::exp2(blocks[i].elapsed * blocks[i].rate[n]);
       }
     }
+  }
+
+  // Calls body(chunk, block) for every tile and then finish(chunk). The body should spend the turns
+  // of the prefetcher, which also covers `others`, each a [b, d, L] or None.
+  template <class Body, class Finish>
+  void for_each_tile(Interval positions, bool last_first, std::initializer_list<const View*> others,
+                     Body body, Finish finish) {
+    for_each_chunk(plan.timeline, positions, last_first,
+                   [&](const Chunk& chunk, const Chunk& after) {
+                     B.load_chunk(chunk, slab.group);
+                     C.load_chunk(chunk, slab.group);
+                     for (Block& block : blocks) {
+                       const bool last = &block == &blocks.back();
+                       const Chunk& next = last ? after : chunk;
+                       const Channels channels = (last ? blocks[0] : (&block)[1]).channels;
+                       prefetcher.clear();
+                       for (const View* tensor : {&inputs.u, &inputs.delta, &inputs.z})
+                         prefetcher.add(*tensor, next, channels);
+                       for (const View* tensor : others) prefetcher.add(*tensor, next, channels);
+                       turn = 0;
+                       body(chunk, block);
+                       prefetcher.fetch_rest(turn);
+                     }
+                     finish(chunk);
+                   });
+  }
+
+  // Whether the run starts from zero, so that its first step needs no decay: a large share of the
+  // work of a short sequence.
+  bool starts_fresh(const Run& run, const Block& block) const {
+    return run.opens && !inputs.initial_state && !block.has_nan;
   }
 
   // Fills the tiles below, and the slope of the softplus if there is room for it.
@@ -149,6 +185,8 @@ struct ScanWorker {
   Coefficients<V, Item> B, C;
   std::vector<Block> blocks;
   std::vector<V> storage;
+  Prefetcher prefetcher;
+  unsigned turn = 0;
 };
 
 // Calls `body` with a vector and with an item of B and C.

@@ -1,82 +1,37 @@
 #include "cpu/sequences/tile.h"
 
-#include <algorithm>
+#include "cpu/sequences/formats.h"
+#include "cpu/sequences/shuffles.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace hopgt {
 namespace {
 
 using namespace simd;
-using Floats = Vec<float>;
-using Bits = Vec<uint32_t>;
-using Halves = Vec<uint16_t, kLanes<float>>;
 
-// A format has the vector that lies in memory, and converts it to and from the one computed with.
-template <class V>
-struct Plain {
-  using Stored = V;
-  static V widen(V value) { return value; }
-  static V narrow(V value) { return value; }
-};
-
-struct BFloat16 {
-  using Stored = Halves;
-  static Floats widen(Halves value) { return (Floats)(__builtin_convertvector(value, Bits) << 16); }
-  static Halves narrow(Floats value) {
-    const Bits bits = (Bits)value, nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector(value == value ? nearest_even : splat<Bits>(0x7FC0), Halves);
-  }
-};
-
-struct Float16 {
-  using Stored = Halves;
-#if defined(__AVX512F__)
-  static Floats widen(Halves value) { return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)value); }
-  static Halves narrow(Floats value) { return (Halves)_mm512_maskz_cvtps_ph(0xFFFF, value, 0); }
-#elif defined(__AVX2__)
-  static Floats widen(Halves value) { return _mm256_cvtph_ps((__m128i)value); }
-  static Halves narrow(Floats value) { return (Halves)_mm256_cvtps_ph(value, 0); }
-#else
-  static constexpr uint32_t kRebias = (127 - 15) << 23;
-  // The floats just above 1/2 are 2^-24 apart, as the subnormal halves are.
-  static constexpr uint32_t kOneHalf = 126 << 23;
-
-  static Floats widen(Halves value) {
-    const Bits bits = __builtin_convertvector(value, Bits), size = bits & 0x7FFF;
-    const Bits normal = (size << 13) + kRebias, small = (Bits)((Floats)(size | kOneHalf) - 0.5f);
-    const Bits magnitude = size < 0x400 ? small : size < 0x7C00 ? normal : normal + kRebias;
-    return (Floats)(magnitude | bits >> 15 << 31);
-  }
-  static Halves narrow(Floats value) {
-    const Bits size = (Bits)value & 0x7FFFFFFF;
-    const Bits normal = (size - kRebias + 0xFFF + (size >> 13 & 1)) >> 13;
-    const Bits small = (Bits)((Floats)size + 0.5f) - kOneHalf;
-    const Bits number = (Floats)size < 0x1p-14f ? small : min(normal, splat<Bits>(0x7C00));
-    const Bits magnitude = value == value ? number : splat<Bits>(0x7E00);
-    return __builtin_convertvector(magnitude | (Bits)value >> 31 << 15, Halves);
-  }
-#endif
-};
-
-template <class V, class Body>
-HOPGT_INLINE void with_format(DType dtype, Body body) {
-  if constexpr (!kIsDouble<V>) {
-    if (dtype == DType::kBFloat16) return body(BFloat16{});
-    if (dtype == DType::kFloat16) return body(Float16{});
-  }
-  body(Plain<V>{});
+template <class S>
+HOPGT_INLINE S gather_all(const Scalar<S>* from, int64_t stride) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) { return S{from[I * stride]...}; }
+  (std::make_integer_sequence<int, kSize<S>>{});
 }
 
 template <class S>
 __attribute__((noinline)) S gather(const Scalar<S>* from, int64_t stride, int count) {
-  if (stride == 0 && count == kSize<S>) return splat<S>(*from);
-  S value{};
-  for (int lane = 0; lane < count; ++lane) value[lane] = from[lane * stride];
-  return value;
+  if (count == kSize<S>) return stride == 0 ? splat<S>(*from) : gather_all<S>(from, stride);
+  Scalar<S> values[kSize<S>] = {};
+  for (int lane = 0; lane < count; ++lane) values[lane] = from[lane * stride];
+  return load<S>(values);
 }
 
 template <class S>
 __attribute__((noinline)) void scatter(Scalar<S>* to, int64_t stride, int count, S value) {
-  for (int lane = 0; lane < count; ++lane) to[lane * stride] = value[lane];
+  HOPGT_UNROLL
+  for (int lane = 0; lane < kSize<S>; ++lane) {
+    if (lane < count) to[lane * stride] = value[lane];
+  }
 }
 
 // Neither of these touches memory past `count` adjacent elements.
@@ -102,7 +57,14 @@ HOPGT_INLINE void store_first(Scalar<S>* to, int count, S value) {
   if constexpr (std::is_same_v<S, Halves>)
     return _mm256_mask_storeu_epi16(to, mask, (__m256i)value);
 #endif
-  count == kSize<S> ? store(to, value) : scatter(to, 1, count, value);
+  if (count == kSize<S>) return store(to, value);
+  const auto* from = reinterpret_cast<const Scalar<S>*>(&value);
+  HOPGT_UNROLL
+  for (int part = kSize<S> / 2; part > 0; part /= 2) {
+    if (!(count & part)) continue;
+    std::memcpy(to, from, part * sizeof(*to));
+    to += part, from += part;
+  }
 }
 
 // Whether squares should be moved along the rows and transposed.
@@ -110,22 +72,39 @@ bool is_transposed(const Window& window) {
   return window.row_stride == 1 && window.lane_stride != 1 && window.rows > 1;
 }
 
-}  // namespace
-
-template <class V>
-void load_tile(const View& tensor, const Window& window, V* tile, int64_t step) {
-  with_format<V>(tensor.dtype, [&]<class Format>(Format) {
-    using S = typename Format::Stored;
-    const auto [offset, row_stride, lane_stride, rows, lanes] = window;
-    const auto* from = tensor.at<Scalar<S>>() + offset;
-    if (!is_transposed(window)) {
-      for (int64_t row = 0; row < rows; ++row, from += row_stride) {
-        tile[row * step] = Format::widen(lane_stride == 1 ? load_first<S>(from, lanes)
-                                                          : gather<S>(from, lane_stride, lanes));
-      }
-      return;
+// Short sequences, end to end, are a few interleaved rows. Calls `body` with their count as a
+// constant, and returns whether it did.
+template <class V, class Body>
+HOPGT_INLINE bool with_interleaved_rows(const Window& window, Body body) {
+  if constexpr (!kIsDouble<V>) {
+    if (window.lane_stride == window.rows && window.lanes == kSize<V>) {
+      constexpr int kFewest = 2, kMost = 8;
+      unrolled<kMost - kFewest + 1>([&]<int I>() {
+        if (window.rows == kFewest + I) body(std::integral_constant<int, kFewest + I>{});
+      });
+      return window.rows <= kMost;
     }
-    for (int64_t row = 0; row < rows; row += kSize<V>) {
+  }
+  return false;
+}
+
+// Up to this many rows move an element at a time, which then beats transposing a square.
+constexpr int kFewRows = 3;
+
+template <class Format, class V, class S = typename Format::Stored>
+void load_matrix(const Scalar<S>* from, const Window& window, V* tile, int64_t step) {
+  const int64_t row_stride = window.row_stride, lane_stride = window.lane_stride,
+                rows = window.rows;
+  const int lanes = window.lanes;
+  int64_t row = 0;
+  if (is_transposed(window)) {
+    const auto load_short = [&](auto count) {
+      V flat[count()];
+      for (int i = 0; i < count; ++i) flat[i] = Format::widen(load<S>(from + i * kSize<V>));
+      deinterleave<count>(flat, tile, step);
+    };
+    if (with_interleaved_rows<V>(window, load_short)) return;
+    for (; row + kFewRows < rows; row += kSize<V>) {
       const int count = std::min<int64_t>(kSize<V>, rows - row);
       V square[kSize<V>];
       HOPGT_UNROLL
@@ -139,22 +118,31 @@ void load_tile(const View& tensor, const Window& window, V* tile, int64_t step) 
         if (i < count) tile[(row + i) * step] = square[i];
       }
     }
-  });
+  }
+  if (lane_stride == 1 && lanes == kSize<V>) {
+    for (; row < rows; ++row) tile[row * step] = Format::widen(load<S>(from + row * row_stride));
+  }
+  for (; row < rows; ++row) {
+    const auto* at = from + row * row_stride;
+    tile[row * step] = Format::widen(lane_stride == 1 ? load_first<S>(at, lanes)
+                                                      : gather<S>(at, lane_stride, lanes));
+  }
 }
 
-template <class V>
-void store_tile(const View& tensor, const Window& window, const V* tile, int64_t step) {
-  with_format<V>(tensor.dtype, [&]<class Format>(Format) {
-    const auto [offset, row_stride, lane_stride, rows, lanes] = window;
-    auto* to = tensor.at<Scalar<typename Format::Stored>>() + offset;
-    if (!is_transposed(window)) {
-      for (int64_t row = 0; row < rows; ++row, to += row_stride) {
-        const auto value = Format::narrow(tile[row * step]);
-        lane_stride == 1 ? store_first(to, lanes, value) : scatter(to, lane_stride, lanes, value);
-      }
-      return;
-    }
-    for (int64_t row = 0; row < rows; row += kSize<V>) {
+template <class Format, class V, class S = typename Format::Stored>
+void store_matrix(Scalar<S>* to, const Window& window, const V* tile, int64_t step) {
+  const int64_t row_stride = window.row_stride, lane_stride = window.lane_stride,
+                rows = window.rows;
+  const int lanes = window.lanes;
+  int64_t row = 0;
+  if (is_transposed(window)) {
+    const auto store_short = [&](auto count) {
+      V flat[count()];
+      interleave<count>(tile, step, flat);
+      for (int i = 0; i < count; ++i) store(to + i * kSize<V>, Format::narrow(flat[i]));
+    };
+    if (with_interleaved_rows<V>(window, store_short)) return;
+    for (; row + kFewRows < rows; row += kSize<V>) {
       const int count = std::min<int64_t>(kSize<V>, rows - row);
       V square[kSize<V>];
       HOPGT_UNROLL
@@ -164,6 +152,48 @@ void store_tile(const View& tensor, const Window& window, const V* tile, int64_t
       for (int i = 0; i < kSize<V>; ++i) {
         if (i < lanes) store_first(to + i * lane_stride + row, count, Format::narrow(square[i]));
       }
+    }
+  }
+  if (lane_stride == 1 && lanes == kSize<V>) {
+    for (; row < rows; ++row) store(to + row * row_stride, Format::narrow(tile[row * step]));
+  }
+  for (; row < rows; ++row) {
+    auto* at = to + row * row_stride;
+    const S value = Format::narrow(tile[row * step]);
+    lane_stride == 1 ? store_first(at, lanes, value) : scatter(at, lane_stride, lanes, value);
+  }
+}
+
+}  // namespace
+
+void prefer_huge_pages([[maybe_unused]] const View& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const auto first = reinterpret_cast<uintptr_t>(tensor.pointer),
+             begin = ceil_div(first, kPage) * kPage;
+  const uintptr_t end = (first + tensor.numel() * element_bytes(tensor)) / kPage * kPage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+template <class V>
+void load_tile(const View& tensor, const Window& window, V* tile, int64_t step) {
+  with_format<V>(tensor.dtype, [&]<class Format>(Format) {
+    const auto* from = tensor.at<Scalar<typename Format::Stored>>() + window.offset;
+    for (int i = 0; i < window.repeats; ++i) {
+      load_matrix<Format>(from + i * window.repeat_stride, window, tile + i * window.rows * step,
+                          step);
+    }
+  });
+}
+
+template <class V>
+void store_tile(const View& tensor, const Window& window, const V* tile, int64_t step) {
+  with_format<V>(tensor.dtype, [&]<class Format>(Format) {
+    auto* to = tensor.at<Scalar<typename Format::Stored>>() + window.offset;
+    for (int i = 0; i < window.repeats; ++i) {
+      store_matrix<Format>(to + i * window.repeat_stride, window, tile + i * window.rows * step,
+                           step);
     }
   });
 }

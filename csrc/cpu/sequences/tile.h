@@ -13,6 +13,9 @@ struct Window {
   int64_t offset, row_stride, lane_stride;
   int64_t rows;
   int lanes;
+  // More such matrices, whose rows follow in the tile.
+  int repeats = 1;
+  int64_t repeat_stride = 0;
 };
 
 // Row r is tile[r * step]. `V` is a full vector of floats, or of doubles for a float64 tensor.
@@ -21,6 +24,14 @@ void load_tile(const View& tensor, const Window& window, V* tile, int64_t step =
 
 template <class V>
 void store_tile(const View& tensor, const Window& window, const V* tile, int64_t step = 1);
+
+// Asks Linux to back a large, dense output with huge pages, as NumPy does for its arrays. Faulting
+// in fresh memory 4 KB at a time can take as long as the scan that fills it.
+void prefer_huge_pages(const View& tensor);
+
+inline int element_bytes(const View& tensor) {
+  return tensor.dtype == DType::kFloat32 ? 4 : tensor.dtype == DType::kFloat64 ? 8 : 2;
+}
 
 // Calls `body` with the vector that a tensor is computed in.
 template <class Body>

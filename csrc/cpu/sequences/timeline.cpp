@@ -9,9 +9,8 @@ int64_t Timeline::rank_at(int64_t position) const {
   return reverse_ ? sequences_ - 1 - sequence : sequence;
 }
 
-Chunk Timeline::chunk(Interval positions) const {
+void Timeline::describe(Interval positions, Chunk& chunk) const {
   const auto [start, stop] = positions;
-  Chunk chunk;
   chunk.start = start;
   chunk.steps = stop - start;
   chunk.direction = reverse_ ? -1 : 1;
@@ -24,15 +23,14 @@ Chunk Timeline::chunk(Interval positions) const {
                                      at == boundary(rank), end == boundary(rank + 1)};
     at = end;
   }
-  for (int64_t at = start; at < stop;) {
-    const int64_t end = std::min(stop, (at / length_ + 1) * length_);
-    const int64_t lowest = reverse_ ? end - 1 : at, token = reverse_ ? steps_ - end : at;
-    chunk.pieces[chunk.piece_count++] = {token / length_, token % length_,
-                                         static_cast<int>(lowest - start),
-                                         static_cast<int>(end - at)};
-    at = end;
+  const int64_t first_token = reverse_ ? steps_ - stop : start;
+  for (int done = 0; done < chunk.steps;) {
+    const int64_t row = (first_token + done) / length_, time = (first_token + done) % length_;
+    const int left = chunk.steps - done, length = std::min<int64_t>(left, length_ - time);
+    const int rows = length == length_ ? left / length : 1;
+    chunk.pieces[chunk.piece_count++] = {row, time, reverse_ ? left - 1 : done, length, rows};
+    done += rows * length;
   }
-  return chunk;
 }
 
 }  // namespace hopgt

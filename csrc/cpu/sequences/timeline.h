@@ -18,43 +18,49 @@ struct Run {
   bool opens, closes;  // Whether the sequence's first or last step is among them.
 };
 
-// Steps of a chunk that lie in one row. The one at the lowest `time` is the chunk's `step`.
+// The same `length` steps of some rows. The first in memory is the chunk's `step`.
 struct Piece {
   int64_t row, time;
-  int step, length;
+  int step, length, rows;
 };
 
 struct Chunk {
   int64_t start;
   int steps, direction, run_count, piece_count;
   Run runs[kChunk];
-  Piece pieces[kChunk];
+  Piece pieces[3];  // In memory order: the end of a row, whole rows, the start of a row.
 
-  // `tensor` is [b, ..., lanes, L], and `offset` covers the dimensions in between.
+  // Calls body(window, its first step). `tensor` is [b, ..., lanes, L], and `offset` covers the
+  // dimensions in between.
+  template <class Body>
+  HOPGT_INLINE void for_each_window(const View& tensor, Channels lanes, int64_t offset,
+                                    Body body) const {
+    const int last = tensor.rank - 1;
+    const int64_t of_row = tensor.stride[0], of_lane = tensor.stride[last - 1],
+                  of_time = tensor.stride[last];
+    const auto visit = [&](const Piece& piece, int length, int rows) {
+      const int64_t first = piece.row * of_row + lanes.first * of_lane + piece.time * of_time;
+      body(Window{offset + first, of_time, of_lane, length, lanes.lanes, rows, of_row}, piece.step);
+    };
+    if (of_row == tensor.shape[last] * of_time) {  // Each row goes on where the last one ends.
+      return visit(pieces[0], steps, 1);
+    }
+    for (int i = 0; i < piece_count; ++i) visit(pieces[i], pieces[i].length, pieces[i].rows);
+  }
+
   template <class V>
   void load(const View& tensor, Channels lanes, V* tile, int64_t step = 1,
             int64_t offset = 0) const {
-    for (const Piece* piece = pieces; piece < pieces + piece_count; ++piece) {
-      load_tile(tensor, window(tensor, *piece, lanes, offset), tile + piece->step * step,
-                direction * step);
-    }
+    for_each_window(tensor, lanes, offset, [&](const Window& window, int first) {
+      load_tile(tensor, window, tile + first * step, direction * step);
+    });
   }
 
   template <class V>
-  void store(const View& tensor, Channels lanes, const V* tile, int64_t step = 1,
-             int64_t offset = 0) const {
-    for (const Piece* piece = pieces; piece < pieces + piece_count; ++piece) {
-      store_tile(tensor, window(tensor, *piece, lanes, offset), tile + piece->step * step,
-                 direction * step);
-    }
-  }
-
- private:
-  static Window window(const View& tensor, const Piece& piece, Channels lanes, int64_t offset) {
-    const int64_t of_lane = tensor.stride[tensor.rank - 2],
-                  of_time = tensor.stride[tensor.rank - 1];
-    return {offset + piece.row * tensor.stride[0] + lanes.first * of_lane + piece.time * of_time,
-            of_time, of_lane, piece.length, lanes.lanes};
+  void store(const View& tensor, Channels lanes, const V* tile, int64_t offset = 0) const {
+    for_each_window(tensor, lanes, offset, [&](const Window& window, int first) {
+      store_tile(tensor, window, tile + first, direction);
+    });
   }
 };
 
@@ -81,7 +87,7 @@ class Timeline {
   }
 
   // `positions` spans at most kChunk steps.
-  Chunk chunk(Interval positions) const;
+  void describe(Interval positions, Chunk& chunk) const;
 
  private:
   // Where the sequence that is scanned `rank`-th starts.
@@ -98,16 +104,21 @@ class Timeline {
   bool reverse_;
 };
 
-// Calls `body` with the chunks of `positions`. They are cut at the multiples of kChunk.
+// Calls body(chunk, the one after it) for the chunks of `positions`, which are cut at the multiples
+// of kChunk. The last one is paired with itself.
 template <class Body>
 void for_each_chunk(const Timeline& timeline, Interval positions, bool last_first, Body body) {
-  const int64_t low = positions.begin / kChunk, high = ceil_div<int64_t>(positions.end, kChunk);
-  for (int64_t i = low; i < high; ++i) {
+  const int64_t low = positions.begin / kChunk,
+                count = ceil_div<int64_t>(positions.end, kChunk) - low;
+  Chunk chunks[2];
+  for (int64_t i = 0; i <= count; ++i) {
+    const int64_t index = std::min(i, count - 1),
+                  start = (low + (last_first ? count - 1 - index : index)) * kChunk;
+    timeline.describe({std::max(start, positions.begin), std::min(start + kChunk, positions.end)},
+                      chunks[i % 2]);
     if (i % 16 == 0) check_interrupt();
-    const int64_t start = (last_first ? low + high - 1 - i : i) * kChunk;
     [[maybe_unused]] const simd::FlushSubnormals flush;
-    body(timeline.chunk(
-        {std::max(start, positions.begin), std::min(start + kChunk, positions.end)}));
+    if (i > 0) body(chunks[1 - i % 2], chunks[i % 2]);
   }
 }
 
