@@ -19,13 +19,12 @@ template <class V, class Item>
 struct Backward : ScanWorker<V, Item> {
   using Base = ScanWorker<V, Item>;
   using Base::B, Base::C, Base::u, Base::delta, Base::drive, Base::y;
-  using Base::inputs, Base::states, Base::slab, Base::blocks;
+  using Base::inputs, Base::states, Base::slab, Base::blocks, Base::ends;
   using typename Base::Block;
 
   Backward(const ScanPlan& plan, const Slab& slab, Gradients<V>& grads)
       : Base(plan, slab),
         grads(grads),
-        state(states),
         d_A(states),
         d_B(ceil_div<int64_t>(states, simd::kSize<V>) * simd::kSize<V> * kTermStride),
         d_C(d_B.size()) {}
@@ -43,7 +42,7 @@ struct Backward : ScanWorker<V, Item> {
         }
       }
     };
-    this->for_each_tile(positions, true, {&grads.y}, tile, [](const Chunk&) {});
+    this->for_each_tile(positions, true, {}, {&grads.y}, tile, [](const Chunk&) {});
   }
 
   void differentiate(int64_t span) {
@@ -55,8 +54,8 @@ struct Backward : ScanWorker<V, Item> {
       grads.B.take(chunk, slab, d_B.data());
       grads.C.take(chunk, slab, d_C.data());
     };
-    this->for_each_tile(this->plan.span(span), true, {&grads.y, &out.u, &out.delta, &out.z}, tile,
-                        finish);
+    this->for_each_tile(this->plan.span(span), true, grads.checkpoints,
+                        {&grads.y, &out.u, &out.delta, &out.z}, tile, finish);
   }
 
   void load_tiles(const Chunk& chunk, Block& block) {
@@ -75,7 +74,7 @@ struct Backward : ScanWorker<V, Item> {
                                                     int64_t span) {
     load_tiles(chunk, block);
     for (int t = 0; t < chunk.steps; ++t) d_drive[t] = d_delta[t] = V{};
-    for (int i = chunk.run_count - 1; i >= 0; --i) differentiate_run(chunk, chunk.runs[i], block);
+    differentiate_runs(chunk, block);
 
     V d_D{}, d_bias{};
     for (int t = 0; t < chunk.steps; ++t) {
@@ -98,32 +97,34 @@ struct Backward : ScanWorker<V, Item> {
     grads.delta_bias.take(span, index, &d_bias);
   }
 
-  void differentiate_run(const Chunk& chunk, const Run& run, const Block& block) {
-    const bool fresh = this->starts_fresh(run, block), unread = run.closes && !grads.last_state;
-    if (!run.opens) {
-      load_tile(grads.checkpoints, this->checkpoint_window(grads.checkpoints, chunk, block),
-                state.data());
-    } else if (!fresh) {
-      this->load_state(inputs.initial_state, run, block, state.data());
+  void differentiate_runs(const Chunk& chunk, const Block& block) {
+    const View &checkpoints = grads.checkpoints, &initial = grads.inputs.initial_state;
+    for (int i = 0; i < chunk.run_count; ++i) {
+      const Run& run = chunk.runs[i];
+      V *h = this->room(i), *g = this->room(i, 1);
+      if (!run.opens)
+        load_tile(checkpoints, this->checkpoint_window(checkpoints, chunk, block.channels), h);
+      starts[i] = run.opens ? this->first_state(run, block, h) : h;
+      ends[i].from = run.closes ? this->load_state(grads.last_state, run, block, g) : block.carry;
+      ends[i].to = run.opens && initial ? g : run.opens ? nullptr : block.carry;
     }
-    if (run.closes && !unread) this->load_state(grads.last_state, run, block, block.carry);
-    for_each_state_group<4>(
-        states, [&](int64_t first, auto count) { sweep<count>(run, fresh, unread, block, first); });
-    if (const View& initial = grads.inputs.initial_state; initial && run.opens) {
-      store_tile(initial, this->state_window(initial, run, block), block.carry);
+    for_each_state_group<4>(states,
+                            [&](int64_t first, auto count) { sweep<count>(chunk, block, first); });
+    for (int i = 0; initial && i < chunk.run_count; ++i) {
+      if (!chunk.runs[i].opens) continue;
+      store_tile(initial, this->state_window(initial, chunk.runs[i], block), ends[i].to);
     }
   }
 
-  // `unread` says that nothing depends on the state after the run.
   template <int Count>
-  HOPGT_INLINE void sweep(Run run, bool fresh, bool unread, const Block& block, int64_t first) {
+  __attribute__((noinline)) void sweep(const Chunk& chunk, const Block& block, int64_t first) {
     const V* rate = block.rate + first;
-    const Item *b = B.at(run.begin, first), *c = C.at(run.begin, first);
+    const Item *b = B.at(0, first), *c = C.at(0, first);
     const int64_t b_stride = B.stride(), c_stride = C.stride();
     // All steps add to the same term of a constant.
     const int b_varies = !B.constant(), c_varies = !C.constant();
     V *d_b = &d_B[first * kTermStride], *d_c = &d_C[first * kTermStride];
-    V decay[kChunk][Count], decayed[kChunk][Count], h[Count], g[Count], d_a[Count];
+    V decay[kChunk][Count], decayed[kChunk][Count], h[Count] = {}, g[Count], d_a[Count];
     unsigned turn = this->turn;
 
     const auto advance = [&](int t, bool from_zero) __attribute__((always_inline)) {
@@ -166,23 +167,26 @@ struct Backward : ScanWorker<V, Item> {
       d_drive[t] = d_x, d_delta[t] = d_size;
     };
 
-    HOPGT_UNROLL
-    for (int n = 0; n < Count; ++n) h[n] = state[first + n];
-    if (fresh) advance(run.begin, true);
-    for (int t = run.begin + fresh; t < run.end; ++t) advance(t, false);
-    HOPGT_UNROLL
-    for (int n = 0; n < Count; ++n)
-      g[n] = unread ? V{} : block.carry[first + n], d_a[n] = d_A[first + n];
-    for (int t = run.end - 1; t >= run.begin + fresh; --t) go_back(t, false);
-    if (fresh) go_back(run.begin, true);
-    HOPGT_UNROLL
-    for (int n = 0; n < Count; ++n) block.carry[first + n] = g[n], d_A[first + n] = d_a[n];
+    int t = 0;
+    for (int i = 0; i < chunk.run_count; ++i) {
+      starts[i] ? read_states(starts[i], first, h) : advance(t++, true);
+      for (const int end = chunk.runs[i].end; t < end; ++t) advance(t, false);
+    }
+    read_states(d_A.data(), first, d_a);
+    for (int i = chunk.run_count - 1; i >= 0; --i) {
+      read_states(ends[i].from, first, g);
+      for (const int begin = chunk.runs[i].begin + !starts[i]; t > begin;) go_back(--t, false);
+      if (!starts[i]) go_back(--t, true);
+      write_states(ends[i].to, first, g);
+    }
+    write_states(d_A.data(), first, d_a);
     this->turn = turn;
   }
 
   V delta_slope[kChunk], d_y[kChunk], d_z[kChunk], d_drive[kChunk], d_delta[kChunk];
   Gradients<V>& grads;
-  std::vector<V> state, d_A, d_B, d_C;
+  const V* starts[kChunk];  // The states before each run.
+  std::vector<V> d_A, d_B, d_C;
 };
 
 }  // namespace

@@ -10,30 +10,35 @@ struct Outputs {
 template <class V, class Item>
 struct Forward : ScanWorker<V, Item> {
   using Base = ScanWorker<V, Item>;
-  using Base::B, Base::C, Base::delta, Base::drive, Base::y, Base::inputs, Base::states;
+  using Base::B, Base::C, Base::delta, Base::drive, Base::y, Base::inputs, Base::states, Base::ends;
   using Base::Base;
   using typename Base::Block;
 
   void scan(Interval positions, const Outputs& out) {
     const auto tile = [&](const Chunk& chunk, Block& block) { scan_tile(chunk, block, out); };
-    this->for_each_tile(positions, false, {&out.y}, tile, [](const Chunk&) {});
+    this->for_each_tile(positions, false, out.checkpoints, {&out.y}, tile, [](const Chunk&) {});
   }
 
   __attribute__((noinline)) void scan_tile(const Chunk& chunk, Block& block, const Outputs& out) {
     this->load_steps(chunk, block);
-    for (const Run* run = chunk.runs; run < chunk.runs + chunk.run_count; ++run) {
-      const bool fresh = this->starts_fresh(*run, block);
-      if (run->opens && !fresh) this->load_state(inputs.initial_state, *run, block, block.carry);
-      if (out.checkpoints && (chunk.start + run->begin) % kChunk == 0) {
-        if (fresh) std::fill_n(block.carry, states, V{});  // Never read, but outputs must repeat.
-        store_tile(out.checkpoints, this->checkpoint_window(out.checkpoints, chunk, block),
-                   block.carry);
-      }
-      for_each_state_group<4>(
-          states, [&](int64_t first, auto count) { advance<count>(*run, fresh, block, first); });
-      if (out.last_state && run->closes) {
-        store_tile(out.last_state, this->state_window(out.last_state, *run, block), block.carry);
-      }
+    for (int i = 0; i < chunk.run_count; ++i) {
+      const Run& run = chunk.runs[i];
+      ends[i].from = run.opens ? this->first_state(run, block, this->room(i)) : block.carry;
+      ends[i].to = run.closes && out.last_state ? this->room(i)
+                   : run.closes                 ? nullptr
+                                                : block.carry;
+    }
+    // Backward ignores the checkpoint of a chunk that opens a sequence.
+    if (out.checkpoints && chunk.start % kChunk == 0) {
+      store_tile(out.checkpoints, this->checkpoint_window(out.checkpoints, chunk, block.channels),
+                 block.carry);
+    }
+    for_each_state_group<4>(
+        states, [&](int64_t first, auto count) { advance<count>(chunk, block, first); });
+    for (int i = 0; out.last_state && i < chunk.run_count; ++i) {
+      if (!chunk.runs[i].closes) continue;
+      store_tile(out.last_state, this->state_window(out.last_state, chunk.runs[i], block),
+                 ends[i].to);
     }
     if (!out.y) return;
     if (inputs.z) {
@@ -45,35 +50,28 @@ struct Forward : ScanWorker<V, Item> {
   }
 
   template <int Count>
-  HOPGT_INLINE void advance(Run run, bool fresh, const Block& block, int64_t first) {
+  HOPGT_INLINE void advance(const Chunk& chunk, const Block& block, int64_t first) {
     const V* rate = block.rate + first;
-    const Item *b = B.at(run.begin, first), *c = C.at(run.begin, first);
+    const Item *b = B.at(0, first), *c = C.at(0, first);
     const int64_t b_stride = B.stride(), c_stride = C.stride();
     unsigned turn = this->turn;
-    int t = run.begin;
-    V h[Count];
-    if (fresh) {
-      this->prefetcher.fetch(turn);
-      V sum = y[t];
-      HOPGT_UNROLL
-      for (int n = 0; n < Count; ++n) h[n] = drive[t] * b[n], sum += h[n] * c[n];
-      y[t++] = sum, b += b_stride, c += c_stride;
-    } else {
-      HOPGT_UNROLL
-      for (int n = 0; n < Count; ++n) h[n] = block.carry[first + n];
-    }
-    for (; t < run.end; ++t, b += b_stride, c += c_stride) {
+    V h[Count] = {};
+    const auto step = [&](int t, bool from_zero) __attribute__((always_inline)) {
       this->prefetcher.fetch(turn);
       V sum = y[t];
       HOPGT_UNROLL
       for (int n = 0; n < Count; ++n) {
-        h[n] = simd::exp2(delta[t] * rate[n]) * h[n] + drive[t] * b[n];
+        h[n] =
+            from_zero ? drive[t] * b[n] : simd::exp2(delta[t] * rate[n]) * h[n] + drive[t] * b[n];
         sum += h[n] * c[n];
       }
-      y[t] = sum;
+      y[t] = sum, b += b_stride, c += c_stride;
+    };
+    for (int i = 0, t = 0; i < chunk.run_count; ++i) {
+      ends[i].from ? read_states(ends[i].from, first, h) : step(t++, true);
+      for (const int end = chunk.runs[i].end; t < end; ++t) step(t, false);
+      write_states(ends[i].to, first, h);
     }
-    HOPGT_UNROLL
-    for (int n = 0; n < Count; ++n) block.carry[first + n] = h[n];
     this->turn = turn;
   }
 };

@@ -2,6 +2,8 @@
 // vector for each step of a chunk.
 #pragma once
 
+#include <memory>
+
 #include "cpu/selective_scan/plan.h"
 #include "cpu/sequences/prefetch.h"
 
@@ -42,6 +44,12 @@ class Coefficients {
     }
   }
 
+  void prefetch(Prefetcher& prefetcher, const Chunk& chunk, int64_t group) const {
+    if (!constant())
+      prefetcher.add(tensor_, chunk, channels_of(0, states_, Prefetcher::kLines),
+                     group * tensor_.stride[1]);
+  }
+
   void load_block(Channels channels) {
     if (constant()) load_parameter(tensor_, channels, spread_.data());
   }
@@ -58,6 +66,26 @@ HOPGT_INLINE void for_each_state_group(int64_t states, Body body) {
   int64_t state = 0;
   for (; state + Most <= states; state += Most) body(state, std::integral_constant<int, Most>{});
   for (; state < states; ++state) body(state, std::integral_constant<int, 1>{});
+}
+
+// Where a run finds the states that it carries along, and where it leaves them. Either may be null.
+template <class V>
+struct Ends {
+  const V* from;
+  V* to;
+};
+
+template <int Count, class V>
+HOPGT_INLINE void read_states(const V* from, int64_t first, V (&states)[Count]) {
+  HOPGT_UNROLL
+  for (int n = 0; n < Count; ++n) states[n] = from ? from[first + n] : V{};
+}
+
+template <int Count, class V>
+HOPGT_INLINE void write_states(V* to, int64_t first, const V (&states)[Count]) {
+  if (!to) return;
+  HOPGT_UNROLL
+  for (int n = 0; n < Count; ++n) to[first + n] = states[n];
 }
 
 template <class V, class Item>
@@ -79,7 +107,8 @@ struct ScanWorker {
         B(inputs.B, states),
         C(inputs.C, states),
         blocks(slab.end - slab.begin),
-        storage(2 * blocks.size() * states) {
+        storage(2 * blocks.size() * states),
+        rooms(new V[2 * kChunk * states]) {
     for (size_t i = 0; i < blocks.size(); ++i) {
       Block& block = blocks[i];
       block.channels = plan.blocks[slab.begin + i];
@@ -111,34 +140,31 @@ struct ScanWorker {
   }
 
   // Calls body(chunk, block) for every tile and then finish(chunk). The body should spend the turns
-  // of the prefetcher, which also covers `others`, each a [b, d, L] or None.
+  // of the prefetcher, which also covers the checkpoints and `others`, each a [b, d, L] or None.
   template <class Body, class Finish>
-  void for_each_tile(Interval positions, bool last_first, std::initializer_list<const View*> others,
-                     Body body, Finish finish) {
-    for_each_chunk(plan.timeline, positions, last_first,
-                   [&](const Chunk& chunk, const Chunk& after) {
-                     B.load_chunk(chunk, slab.group);
-                     C.load_chunk(chunk, slab.group);
-                     for (Block& block : blocks) {
-                       const bool last = &block == &blocks.back();
-                       const Chunk& next = last ? after : chunk;
-                       const Channels channels = (last ? blocks[0] : (&block)[1]).channels;
-                       prefetcher.clear();
-                       for (const View* tensor : {&inputs.u, &inputs.delta, &inputs.z})
-                         prefetcher.add(*tensor, next, channels);
-                       for (const View* tensor : others) prefetcher.add(*tensor, next, channels);
-                       turn = 0;
-                       body(chunk, block);
-                       prefetcher.fetch_rest(turn);
-                     }
-                     finish(chunk);
-                   });
-  }
-
-  // Whether the run starts from zero, so that its first step needs no decay: a large share of the
-  // work of a short sequence.
-  bool starts_fresh(const Run& run, const Block& block) const {
-    return run.opens && !inputs.initial_state && !block.has_nan;
+  void for_each_tile(Interval positions, bool last_first, const View& checkpoints,
+                     std::initializer_list<const View*> others, Body body, Finish finish) {
+    for_each_chunk(
+        plan.timeline, positions, last_first, [&](const Chunk& chunk, const Chunk& after) {
+          B.load_chunk(chunk, slab.group);
+          C.load_chunk(chunk, slab.group);
+          for (Block& block : blocks) {
+            const bool last = &block == &blocks.back();
+            const Chunk& next = last ? after : chunk;
+            const Channels channels = (last ? blocks[0] : (&block)[1]).channels;
+            prefetcher.clear();
+            for (const View* tensor : {&inputs.u, &inputs.delta, &inputs.z})
+              prefetcher.add(*tensor, next, channels);
+            for (const View* tensor : others) prefetcher.add(*tensor, next, channels);
+            prefetcher.add(checkpoints, checkpoint_window(checkpoints, next, channels));
+            if (last)
+              B.prefetch(prefetcher, next, slab.group), C.prefetch(prefetcher, next, slab.group);
+            turn = 0;
+            body(chunk, block);
+            prefetcher.fetch_rest(turn);
+          }
+          finish(chunk);
+        });
   }
 
   // Fills the tiles below, and the slope of the softplus if there is room for it.
@@ -160,21 +186,34 @@ struct ScanWorker {
     block.elapsed += elapsed;
   }
 
+  V* room(int run, int which = 0) { return rooms.get() + (which * kChunk + run) * states; }
+
   // A sequence's entry in a [sequences, d, n].
   Window state_window(const View& tensor, const Run& run, const Block& block) const {
     return {run.sequence * tensor.stride[0] + block.channels.first * tensor.stride[1],
             tensor.stride[2], tensor.stride[1], states, block.channels.lanes};
   }
 
-  // None stands for zeros.
-  void load_state(const View& tensor, const Run& run, const Block& block, V* state) const {
-    if (tensor) return load_tile(tensor, state_window(tensor, run, block), state);
-    std::fill_n(state, states, V{});
+  // Loads a sequence's state into `room` and returns that, or null for None, which stands for
+  // zeros.
+  V* load_state(const View& tensor, const Run& run, const Block& block, V* room) const {
+    if (!tensor) return nullptr;
+    load_tile(tensor, state_window(tensor, run, block), room);
+    return room;
   }
 
-  Window checkpoint_window(const View& tensor, const Chunk& chunk, const Block& block) const {
-    return {chunk.start / kChunk * tensor.stride[0] + block.channels.first, tensor.stride[1], 1,
-            states, block.channels.lanes};
+  // A step from null needs no decay, which is a large share of a short sequence's work. But the
+  // decay is what carries a NaN in A to the output.
+  const V* first_state(const Run& run, const Block& block, V* room) const {
+    if (inputs.initial_state || !block.has_nan)
+      return load_state(inputs.initial_state, run, block, room);
+    std::fill_n(room, states, V{});
+    return room;
+  }
+
+  Window checkpoint_window(const View& tensor, const Chunk& chunk, Channels channels) const {
+    return {chunk.start / kChunk * tensor.stride[0] + channels.first, tensor.stride[1], 1, states,
+            channels.lanes};
   }
 
   V u[kChunk], delta[kChunk], drive[kChunk], y[kChunk];  // The drive is delta * u.
@@ -185,6 +224,8 @@ struct ScanWorker {
   Coefficients<V, Item> B, C;
   std::vector<Block> blocks;
   std::vector<V> storage;
+  std::unique_ptr<V[]> rooms;  // Two sets of states for each run of a chunk.
+  Ends<V> ends[kChunk];
   Prefetcher prefetcher;
   unsigned turn = 0;
 };

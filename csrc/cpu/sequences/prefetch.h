@@ -12,27 +12,32 @@ class Prefetcher {
 
   void clear() { count_ = 0; }
 
+  void add(const View& tensor, const Window& window) {
+    const int size = element_bytes(tensor);
+    int64_t near = window.lane_stride * size, far = window.row_stride * size;
+    int64_t near_count = window.lanes, far_count = window.rows;
+    if (near > far) std::swap(near, far), std::swap(near_count, far_count);
+    if (!tensor || near > kLine) return;
+    int64_t bytes = (near_count - 1) * near + size;
+    if (far <= bytes) bytes += (std::exchange(far_count, 1) - 1) * far;
+    unsigned count = count_;
+    for (int repeat = 0; repeat < window.repeats; ++repeat) {
+      const char* first =
+          tensor.at<char>() + (window.offset + repeat * window.repeat_stride) * size;
+      if (bytes <= kLine) {
+        add_lines(first, far, far_count, count);
+      } else {
+        for (int64_t i = 0; i < far_count; ++i)
+          add_lines(first + i * far, kLine, ceil_div<int64_t>(bytes, kLine), count);
+      }
+    }
+    count_ = count;
+  }
+
   void add(const View& tensor, const Chunk& chunk, Channels lanes, int64_t offset = 0) {
     if (!tensor) return;
-    const int size = element_bytes(tensor);
-    unsigned count = count_;
-    chunk.for_each_window(tensor, lanes, offset, [&](const Window& window, int) {
-      int64_t near = window.lane_stride * size, far = window.row_stride * size;
-      int64_t near_count = window.lanes, far_count = window.rows;
-      if (near > far) std::swap(near, far), std::swap(near_count, far_count);
-      int64_t bytes = (near_count - 1) * near + size;
-      if (far <= bytes) bytes += (std::exchange(far_count, 1) - 1) * far;
-      if (near > kLine) return;
-      for (int repeat = 0; repeat < window.repeats; ++repeat) {
-        const char* first =
-            tensor.at<char>() + (window.offset + repeat * window.repeat_stride) * size;
-        for (int64_t i = 0; i < far_count; ++i, first += far) {
-          for (int64_t at = 0; at < bytes && count < kLines; at += kLine)
-            lines_[count++] = first + at;
-        }
-      }
-    });
-    count_ = count;
+    chunk.for_each_window(tensor, lanes, offset,
+                          [&](const Window& window, int) { add(tensor, window); });
   }
 
   HOPGT_INLINE void fetch(unsigned& turn) const {
@@ -46,6 +51,11 @@ class Prefetcher {
 
  private:
   static constexpr int kLine = 64;
+
+  HOPGT_INLINE void add_lines(const char* first, int64_t stride, int64_t lines, unsigned& count) {
+    const unsigned end = std::min<int64_t>(kLines, count + lines);
+    for (; count < end; first += stride) lines_[count++] = first;
+  }
 
   const char* lines_[kLines] = {};
   unsigned count_ = 0;
