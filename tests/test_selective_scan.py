@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import hopgt
 from hopgt.checks import FLOAT_DTYPES, accumulation_dtype
-from hopgt.ops.selective_scan import CHUNK
+from hopgt.ops.selective_scan import CHUNK as CHUNKS
 from tests.scan_cases import (
     OPTIONAL,
     PER_STEP,
@@ -20,6 +20,7 @@ from tests.scan_cases import (
 )
 from tests.support import assert_close, relative_error
 
+CHUNK = max(CHUNKS.values())  # A multiple of the other.
 both_directions = pytest.mark.parametrize("reverse", [False, True])
 both_orders = pytest.mark.parametrize("transposed", [False, True])
 

@@ -1,5 +1,6 @@
 """The convolution that precedes the scan in a Mamba block."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -61,7 +62,10 @@ def _forward(
     y = torch.empty_like(x)
     if x.numel():
         arguments = (x, weight, bias, cu_seqlens, reverse, y)
-        _native.cpu.causal_conv_forward(*arguments, torch.get_num_threads())
+        if backend == "triton":
+            import_module("hopgt.kernels.causal_conv").forward(*arguments)
+        else:
+            _native.cpu.causal_conv_forward(*arguments, torch.get_num_threads())
     return y
 
 
@@ -90,7 +94,10 @@ def _backward(
     grads = _new_gradients(x, weight)
     if x.numel():
         arguments = (x, weight, bias, cu_seqlens, reverse, grad_y, *grads)
-        _native.cpu.causal_conv_backward(*arguments, torch.get_num_threads())
+        if backend == "triton":
+            import_module("hopgt.kernels.causal_conv").backward(*arguments)
+        else:
+            _native.cpu.causal_conv_backward(*arguments, torch.get_num_threads())
     return grads
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from hopgt.checks import Checks, accumulation_dtype
 from hopgt.ops.backend import backend_for
 from hopgt.ops.packing import check_offsets, count_sequences, kernel_offsets
 
-CHUNK = 32
+CHUNK = {"native": 32, "triton": 16}
 """Forward keeps a state every so many steps, and backward recomputes those in between."""
 
 
@@ -134,12 +135,12 @@ def _with_equal_groups(B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _new_outputs(
-    u: Tensor, A: Tensor, cu_seqlens: Tensor | None, keep_last: bool, training: bool
+    u: Tensor, A: Tensor, cu_seqlens: Tensor | None, backend: str, keep_last: bool, training: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`y`, the last states and the checkpoints. What is not wanted has no rows."""
     (batch, channels, length), states = u.shape, A.shape[1]
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    chunks = (batch * length + CHUNK - 1) // CHUNK
+    chunks = (batch * length + CHUNK[backend] - 1) // CHUNK[backend]
     dtype = accumulation_dtype(u.dtype)
     last_state = u.new_empty(sequences if keep_last else 0, channels, states, dtype=dtype)
     checkpoints = u.new_empty(chunks if training else 0, states, channels, dtype=dtype)
@@ -172,20 +173,22 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_offsets("selective_scan", cu_seqlens, u.shape[2])
     inputs = ScanTensors(u, delta, A, B, C, D, z, delta_bias, initial_state)
-    y, last_state, checkpoints = _new_outputs(u, A, cu_seqlens, keep_last, training)
+    y, last_state, checkpoints = _new_outputs(u, A, cu_seqlens, backend, keep_last, training)
     _pass_through(initial_state, last_state, u, cu_seqlens is not None)
     if u.numel():
         wanted = (y, last_state if keep_last else None, checkpoints if training else None)
-        _native.cpu.selective_scan_forward(
-            inputs, cu_seqlens, softplus, reverse, *wanted, torch.get_num_threads()
-        )
+        arguments = (inputs, cu_seqlens, softplus, reverse, *wanted)
+        if backend == "triton":
+            import_module("hopgt.kernels.selective_scan").forward(*arguments)
+        else:
+            _native.cpu.selective_scan_forward(*arguments, torch.get_num_threads())
     return y, last_state, checkpoints
 
 
 @_forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    u, _, A, *_, cu_seqlens, _, _, _, keep_last, training = arguments
-    return _new_outputs(u, A, cu_seqlens, keep_last, training)
+    u, _, A, *_, cu_seqlens, _, _, backend, keep_last, training = arguments
+    return _new_outputs(u, A, cu_seqlens, backend, keep_last, training)
 
 
 @torch.library.custom_op("hopgt::selective_scan_backward", mutates_args=())
@@ -207,7 +210,10 @@ def _backward(
         _pass_through(grad_last_state, grads.initial_state, grad_y, cu_seqlens is not None)
     if grad_y.numel():
         arguments = (inputs, cu_seqlens, softplus, reverse, grad_y, grad_last_state, checkpoints)
-        _native.cpu.selective_scan_backward(*arguments, grads, torch.get_num_threads())
+        if backend == "triton":
+            import_module("hopgt.kernels.selective_scan").backward(*arguments, grads)
+        else:
+            _native.cpu.selective_scan_backward(*arguments, grads, torch.get_num_threads())
     return [grad for grad in grads if grad is not None]
 
 
