@@ -91,11 +91,20 @@ def _knn_graph(draw: Draw) -> list[Tensor]:
 
 
 def _selective_scan(draw: Draw) -> list[Tensor]:
-    u, delta, z = (draw.floats(2, 20, 70) for _ in range(3))
-    log_decay, B, C = draw.floats(20, 16), draw.floats(2, 16, 70), draw.floats(2, 16, 70)
-    D, bias = draw.floats(20), draw.floats(20)
-    y = hopgt.selective_scan(u, delta, -log_decay.exp(), B, C, D, z, bias, delta_softplus=True)
-    return draw.with_gradients(y, [u, delta, log_decay, B, C, D, z, bias])
+    x, delta, z = (draw.floats(1, 40, 100) for _ in range(3))
+    log_decay, B, C = draw.floats(40, 16), draw.floats(1, 16, 100), draw.floats(1, 16, 100)
+    weight, D, bias, first = (
+        draw.floats(40, 4),
+        draw.floats(40),
+        draw.floats(40),
+        draw.floats(3, 40, 16),
+    )
+    bounds = torch.tensor([0, 3, 80, 100], device=draw.device)
+    u = hopgt.ops.causal_conv(x, weight, cu_seqlens=bounds)
+    arguments = u, delta, -log_decay.exp(), B, C, D, z, bias
+    y, last = hopgt.selective_scan(*arguments, True, True, initial_state=first, cu_seqlens=bounds)
+    inputs = [x, weight, delta, log_decay, B, C, D, z, bias, first]
+    return draw.with_gradients(torch.cat([y.flatten(), last.flatten()]), inputs)
 
 
 # An operator's entry calls it on small inputs, and returns every output and gradient.

@@ -71,7 +71,9 @@ def _launch(
 
 
 @triton.jit
-def _find_tile(timeline: tl.tensor, D: tl.constexpr) -> tuple[tl.tensor, Step, tl.tensor, tl.tensor]:
+def _find_tile(
+    timeline: tl.tensor, D: tl.constexpr
+) -> tuple[tl.tensor, Step, tl.tensor, tl.tensor]:
     blocks: tl.constexpr = (D + _CHANNELS - 1) // _CHANNELS
     program = tl.program_id(0).to(tl.int64)
     channel = program % blocks * _CHANNELS + tl.arange(0, _CHANNELS)[:, None]

@@ -58,7 +58,7 @@ def backward(
         plan.chain(backward=True)
     parts = [None if grad is None or grad.dim() == 3 else plan.new_parts(grad) for grad in grads]
     outputs = [strided(x) if part is None else part for x, part in zip(grads, parts, strict=True)]
-    plan.launch(differentiate, *upstream, checkpoints, grads._make(outputs))
+    plan.launch(differentiate, *upstream, checkpoints, ScanTensors._make(outputs))
     for grad, part in zip(grads, parts, strict=True):
         if grad is not None and part is not None:
             grad.copy_(plan.add_parts(part, grad))
@@ -81,7 +81,7 @@ class _Plan:
         self.timeline = build_timeline(inputs.u, cu_seqlens, reverse)
         sizes = self.spans + 1, 2, self.shape.states, channels
         self.carries = inputs.u.new_zeros(sizes, dtype=self.dtype)
-        self.inputs = inputs._make(
+        self.inputs = ScanTensors._make(
             self._by_chunk(x) if x is not None and x.dim() == 4 else strided(x) for x in inputs
         )
 

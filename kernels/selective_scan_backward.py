@@ -2,6 +2,10 @@
 the first. No two programs write to the same place: sums over programs are left in parts.
 """
 
+# Tuples grow by concatenation here, since Triton cannot unpack into one.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment, var-annotated"
+
 from typing import TYPE_CHECKING
 
 import triton
@@ -70,7 +74,10 @@ def carry_back(
         elapsed = add_rows(elapsed, sizes)
         for first in range(0, S.states, S.block_states):
             at = find_states(first, program, S)
-            rate, g = load_parameter(inputs.A, at, real) * LOG2_E, tl.load(carry + at.offset, at.inside, 0)
+            rate, g = (
+                load_parameter(inputs.A, at, real) * LOG2_E,
+                tl.load(carry + at.offset, at.inside, 0),
+            )
             offset = coefficient_offset(program.block // S.blocks_per_group, index, chunks, at, S)
             c = load_coefficients(inputs.C, offset, at, S.constant_c, real)
             for t in tl.static_range(STEPS - 1, -1, -1):
@@ -145,9 +152,11 @@ def differentiate(
                 new_d_sizes = (d_sizes[t] + d_exponent * a,) + new_d_sizes
                 new_d_drives, d_b = (d_drives[t] + g * b[t],) + new_d_drives, (g * drives[t],) + d_b
                 g *= decays[t]
-                if grads.initial_state is not None:
+                if grads.initial_state is not None:  # noqa: SIM102  # Settled when compiling.
                     if (chunk.opens & (1 << t)) != 0:
-                        pointers, mask = locate_state(grads.initial_state, timeline, index * STEPS + t, at)
+                        pointers, mask = locate_state(
+                            grads.initial_state, timeline, index * STEPS + t, at
+                        )
                         tl.store(pointers, g, mask)
             _store_terms(grads.B, d_b, part, own_offset, at, S.constant_b)
             overwrite(carry + at.offset, g, at.inside)
@@ -177,9 +186,14 @@ def _before_gate(grad_y: Strided, z: Strided, chunk: Chunk, REAL: tl.constexpr) 
 
 @triton.jit
 def _store_terms(
-    parts: tl.tensor, terms: "Rows", part: tl.tensor, offset: tl.tensor, at: States, CONSTANT: tl.constexpr
+    parts: tl.tensor,
+    terms: "Rows",
+    part: tl.tensor,
+    offset: tl.tensor,
+    at: States,
+    CONSTANT: tl.constexpr,
 ) -> None:
-    """Of the gradient of B or C: a sum over the steps for a constant, and else over the channels."""
+    """Of the gradient of B or C: a sum over the steps for a constant, else over channels."""
     if CONSTANT:
         pointers = parts + part + at.offset
         overwrite(pointers, add_rows(tl.load(pointers, at.inside, 0), terms), at.inside)

@@ -6,6 +6,10 @@ registers limit neither their number nor the span. What a state hands from chunk
 the program's own slot of memory. Narrow blocks fill the warp with several states at once.
 """
 
+# Tuples grow by concatenation here, since Triton cannot unpack into one.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment, var-annotated"
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -95,7 +99,10 @@ def find_chunk(timeline: tl.tensor, index: tl.tensor, program: Program) -> Chunk
 
 @triton.jit
 def find_states(first: tl.tensor, program: Program, S: tl.constexpr) -> States:
-    state, channel = first + tl.arange(0, S.block_states)[:, None].to(tl.int64), program.channel[None, :]
+    state, channel = (
+        first + tl.arange(0, S.block_states)[:, None].to(tl.int64),
+        program.channel[None, :],
+    )
     inside = (state < S.states) & program.exists[None, :]
     return States(state, channel, inside, state * S.channels + channel)
 
@@ -123,7 +130,9 @@ def load_parameter(x: Strided, at: States, REAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate_state(x: Strided, timeline: tl.tensor, position: tl.tensor, at: States) -> tuple[tl.tensor, tl.tensor]:
+def locate_state(
+    x: Strided, timeline: tl.tensor, position: tl.tensor, at: States
+) -> tuple[tl.tensor, tl.tensor]:
     """The pointers and the mask, in a [sequences, d, n], of the sequence at `position`."""
     sequence = find_step(timeline, position + tl.full([1, 1], 0, tl.int64)).sequence
     offset = sequence * x.stride0 + at.channel * x.stride1 + at.state * x.stride2
@@ -132,7 +141,12 @@ def locate_state(x: Strided, timeline: tl.tensor, position: tl.tensor, at: State
 
 @triton.jit
 def restart(
-    value: tl.tensor, when: tl.tensor, x: Strided, timeline: tl.tensor, position: tl.tensor, at: States
+    value: tl.tensor,
+    when: tl.tensor,
+    x: Strided,
+    timeline: tl.tensor,
+    position: tl.tensor,
+    at: States,
 ) -> tl.tensor:
     """`value`, or `when` a sequence is entered, its entry of `x`, with zero for None."""
     if x is None:
@@ -170,14 +184,20 @@ def _log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def coefficient_offset(slot: tl.tensor, index: tl.tensor, chunks: tl.tensor, at: States, S: tl.constexpr) -> tl.tensor:
+def coefficient_offset(
+    slot: tl.tensor, index: tl.tensor, chunks: tl.tensor, at: States, S: tl.constexpr
+) -> tl.tensor:
     """In a [slots, chunks, padded states, steps]."""
     return ((slot * chunks + index) * S.padded_states + at.state) * STEPS
 
 
 @triton.jit
 def load_coefficients(
-    x: "Strided | tl.tensor", offset: tl.tensor, at: States, CONSTANT: tl.constexpr, REAL: tl.constexpr
+    x: "Strided | tl.tensor",
+    offset: tl.tensor,
+    at: States,
+    CONSTANT: tl.constexpr,
+    REAL: tl.constexpr,
 ) -> "Rows":
     """Of B or C."""
     if CONSTANT:

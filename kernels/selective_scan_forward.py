@@ -4,6 +4,10 @@
 decay over the span that this came through.
 """
 
+# Tuples grow by concatenation here, since Triton cannot unpack into one.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment, var-annotated"
+
 from typing import TYPE_CHECKING
 
 import triton
@@ -77,17 +81,22 @@ def scan(
         sums = repeat(tl.full([S.block_states, S.block_channels], 0, real))
         for first in range(0, S.states, S.block_states):
             at = find_states(first, program, S)
-            rate, h = load_parameter(inputs.A, at, real) * LOG2_E, tl.load(carry + at.offset, at.inside, 0)
+            rate, h = (
+                load_parameter(inputs.A, at, real) * LOG2_E,
+                tl.load(carry + at.offset, at.inside, 0),
+            )
             offset = coefficient_offset(program.block // S.blocks_per_group, index, chunks, at, S)
             b = load_coefficients(inputs.B, offset, at, S.constant_b, real)
             c = load_coefficients(inputs.C, offset, at, S.constant_c, real)
             before, new_sums = h, ()
             for t in tl.static_range(STEPS):
                 position = index * STEPS + t
-                h = restart(h, (chunk.opens & (1 << t)) != 0, inputs.initial_state, timeline, position, at)
+                h = restart(
+                    h, (chunk.opens & (1 << t)) != 0, inputs.initial_state, timeline, position, at
+                )
                 h = tl.exp2(sizes[t] * rate) * h + drives[t] * b[t]
                 new_sums = new_sums + (sums[t] + h * c[t],)
-                if last_state is not None:
+                if last_state is not None:  # noqa: SIM102  # This one is settled when compiling.
                     if (chunk.closes & (1 << t)) != 0:
                         pointers, mask = locate_state(last_state, timeline, position, at)
                         tl.store(pointers, h, mask)
@@ -114,12 +123,19 @@ def scan(
 
 @triton.jit
 def store_decays(
-    A: Strided, carry: tl.tensor, elapsed: tl.tensor, unbroken: tl.tensor, program: Program, S: tl.constexpr
+    A: Strided,
+    carry: tl.tensor,
+    elapsed: tl.tensor,
+    unbroken: tl.tensor,
+    program: Program,
+    S: tl.constexpr,
 ) -> None:
     for first in range(0, S.states, S.block_states):
         at = find_states(first, program, S)
         decay = tl.exp(elapsed * load_parameter(A, at, elapsed.dtype))
-        tl.store(carry + S.states * S.channels + at.offset, tl.where(unbroken, decay, CUT), at.inside)
+        tl.store(
+            carry + S.states * S.channels + at.offset, tl.where(unbroken, decay, CUT), at.inside
+        )
 
 
 @kernel
@@ -131,8 +147,10 @@ def chain(carries: tl.tensor, spans: tl.int64, SIZE: tl.constexpr, BACKWARD: tl.
         loaded = ()
         for i in tl.static_range(_CHAINED_SPANS):
             cut = tl.cast(spans - first - i if BACKWARD else first + i, tl.int64)
-            pointers, mask = carries + cut * 2 * SIZE + element, (element < SIZE) & (first + i < spans)
-            loaded = loaded + ((pointers, mask, tl.load(pointers, mask, 0), tl.load(pointers + SIZE, mask, 0)),)
+            pointers = carries + cut * 2 * SIZE + element
+            mask = element < tl.where(first + i < spans, SIZE, 0)
+            own, decay = tl.load(pointers, mask, 0), tl.load(pointers + SIZE, mask, 0)
+            loaded = loaded + ((pointers, mask, own, decay),)
         tl.debug_barrier()
         for i in tl.static_range(_CHAINED_SPANS):
             pointers, mask, own, decay = loaded[i]

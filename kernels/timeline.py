@@ -86,7 +86,11 @@ def _build(
 def find_step(timeline: tl.tensor, position: tl.tensor) -> Step:
     entry = timeline + position * _FIELDS
     return Step(
-        tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+        tl.load(entry),
+        tl.load(entry + 1),
+        tl.load(entry + 2),
+        tl.load(entry + 3),
+        tl.load(entry + 4),
     )
 
 

@@ -1,3 +1,4 @@
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -77,8 +78,25 @@ def test_nothing_leaks_between_sequences(float_device, reverse):
     assert_all_close(packed, outputs_and_gradients(block, x, one_by_one))
 
 
+@pytest.fixture
+def interpreter_rounds_to_nearest(monkeypatch):
+    """As a GPU does. Triton's interpreter truncates to bfloat16, and that bias adds up."""
+    if not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounded(values, source, target, mode):
+        if source.is_fp32() and target.is_bf16():
+            values = torch.tensor(values).bfloat16().float().numpy()
+        return convert(values, source, target, mode)
+
+    monkeypatch.setattr(interpreter, "_convert_float", rounded)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
-def test_bfloat16_is_close_to_float32(float_device, autocast):
+def test_bfloat16_is_close_to_float32(float_device, interpreter_rounds_to_nearest, autocast):
     block, x = Mamba(16, device=float_device), torch.randn(2, 9, 16, device=float_device)
     expected = outputs_and_gradients(block, x)
     if not autocast:

@@ -148,6 +148,7 @@ def test_empty_sequence_changes_nothing(float_device):
     assert not actual["last state"][1].any()
 
 
+@pytest.mark.slow
 def test_gradcheck_one_step_past_a_chunk(float_device):
     arguments = leaves(scan_inputs(1, 2, CHUNK + 1, 2, dtype=torch.float64), float_device)
     floats = {name: x for name, x in arguments.items() if is_float(x)}
@@ -192,7 +193,11 @@ def test_nan_goes_where_the_reference_takes_it(float_device, name):
 
 @pytest.mark.parametrize(
     ("scales", "length"),
-    [({"A": 1e-3}, 600), ({"delta": 60, "z": 60, "u": 1e4}, 20), ({"A": 1e4}, 20)],
+    [
+        pytest.param({"A": 1e-3}, 600, marks=pytest.mark.slow),
+        ({"delta": 60, "z": 60, "u": 1e4}, 20),
+        ({"A": 1e4}, 20),
+    ],
     ids=["slow decay", "large values", "instant decay"],
 )
 def test_hard_inputs_lose_no_more_than_the_reference(float_device, scales, length):

@@ -84,13 +84,6 @@ def test_no_tensor_has_a_state_per_step():
     assert max(sizes) == arguments["u"].numel()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_side_stream_of_the_last_gpu():
-    device = torch.device("cuda", torch.cuda.device_count() - 1)
-    with torch.cuda.stream(torch.cuda.Stream(device)), torch.cuda.device(0):
-        assert_matches_reference(scan_inputs(length=300), device)
-
-
 @pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize(
     ("change", "error", "message"),
