@@ -1,5 +1,6 @@
 """Columns as names or as numbers. A cell that could mean two things is an error."""
 
+import unicodedata
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,7 +23,7 @@ def positions(values: pa.ChunkedArray | pa.Array, among: pa.Array) -> np.ndarray
     return np.asarray(pc.index_in(values, among).fill_null(-1)).astype(np.int64)
 
 
-def as_text(table: Table, name: str, values: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray:
+def as_text(table: Table, name: str, values: pa.ChunkedArray | pa.Array) -> pa.Array:
     """Trimmed, with composed accents, and "" where a value is missing."""
     if pa.types.is_floating(values.type):  # What pandas makes of integers with gaps.
         values = pc.if_else(pc.is_nan(values), None, values)
@@ -33,10 +34,14 @@ def as_text(table: Table, name: str, values: pa.ChunkedArray | pa.Array) -> pa.C
             f"{table.path}: expected text or integers in column {name!r}, found {values.type}"
         ) from None
     text = pc.utf8_trim_whitespace(text)
-    return text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")
+    text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
+    # Arrow's utf8_normalize leaves accents decomposed in some releases.
+    return pa.array([unicodedata.normalize("NFC", cell) for cell in text.to_pylist()])
 
 
-def names(table: Table, name: str) -> pa.ChunkedArray:
+def names(table: Table, name: str) -> pa.Array:
     """A node table's column of ids, labels or splits."""
     text = as_text(table, name, table.columns[name])
     # A quote left open would swallow the rows below it.

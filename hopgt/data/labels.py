@@ -24,7 +24,7 @@ def read_labels(table: Table) -> tuple[Tensor, list[str]]:
     column = table.columns["label"]
     if is_list(column.type):
         return _read_label_sets(table, column.combine_chunks(), np.asarray(column.is_valid()))
-    text = cells.names(table, "label").combine_chunks()
+    text = cells.names(table, "label")
     labelled = np.asarray(pc.not_equal(text, ""))
     if pc.any(pc.match_substring(text, LABEL_SEPARATOR)).as_py():
         return _read_label_sets(table, pc.split_pattern(text, LABEL_SEPARATOR), labelled)

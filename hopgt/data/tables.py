@@ -76,7 +76,7 @@ def _edge_type(name: str, file: Path, node_files: dict[str, Path]) -> tuple[str,
 
 def _read_nodes(table: Table, store: Any, seed: int) -> pa.Array:
     """Fills a node store, and returns its ids."""
-    ids = cells.names(table, "id").combine_chunks()
+    ids = cells.names(table, "id")
     if (index := cells.first(pc.equal(ids, ""))) is not None:
         raise table.error(index, "the id is empty")
     earliest = cells.positions(ids, ids)
