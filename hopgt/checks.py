@@ -82,7 +82,7 @@ class Checks:
         return number
 
     def number(self, name: str, value: Any, lowest: float, highest: float) -> None:
-        if not isinstance(value, int | float):
+        if not isinstance(value, (int, float)):  # Torch 2.8 cannot compile a union here.
             raise TypeError(self.message(name, "to be a number", type(value).__name__))
         if not lowest <= value <= highest:
             raise ValueError(self.message(name, f"to lie in [{lowest}, {highest}]", value))

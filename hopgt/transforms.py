@@ -1,16 +1,15 @@
 """PyG transforms that add hop sets or a KNN graph to a `Data` or `HeteroData`."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 
 from hopgt import ops, sets
 from hopgt.adjacency import as_edge_index
-from hopgt.checks import Checks
 from hopgt.extras import needs_extra
 from hopgt.hops import Hops
+from hopgt.models.parts import read_parts
 
 with needs_extra("hopgt.transforms", "train"):
     from torch_geometric.data import Data, HeteroData
@@ -136,25 +135,17 @@ def _edges(store: Any) -> Any:
 
 
 def _structure(data: HeteroData) -> Data:
-    """The edges and types of `data.to_homogeneous()`, which has neither for some graphs."""
-    sizes = [store.num_nodes for store in data.node_stores]
-    first = dict(zip(data.node_types, accumulate(sizes, initial=0), strict=False))
-    edges = [as_edge_index(_edges(store))[0] for store in data.edge_stores]
-    none = torch.empty(2, 0, dtype=torch.int64, device=edges[0].device if edges else None)
-    check, moved = Checks("AddHops"), [none]
-    for edge_type, edge_index in zip(data.edge_types, edges, strict=True):
-        # Once shifted, an index past its type's end would be a node of the next type.
-        for end, name in zip(edge_index, edge_type[::2], strict=True):
-            size = data[name].num_nodes if name in first else 0
-            check.in_range(f"the {name} indices of {edge_type}", end, size)
-        moved.append(
-            edge_index + none.new_tensor([[first.get(name, 0)] for name in edge_type[::2]])
-        )
+    """Like `data.to_homogeneous()`, which reads no `adj_t` and checks no index."""
+    bare = HeteroData({name: {"num_nodes": store.num_nodes} for name, store in data.node_items()})
+    for edge_type, store in data.edge_items():
+        bare[edge_type].edge_index = as_edge_index(_edges(store))[0]
+    parts = read_parts(bare)
+    sizes = parts.edge_index.new_tensor([store.num_nodes for store in bare.node_stores])
     return Data(
-        edge_index=torch.cat(moved, 1),
-        node_type=torch.repeat_interleave(none.new_tensor(sizes)),
-        edge_type=torch.repeat_interleave(none.new_tensor([e.size(1) for e in edges])),
-        num_nodes=sum(sizes),
+        edge_index=parts.edge_index,
+        edge_type=parts.edge_type,
+        node_type=torch.repeat_interleave(sizes),
+        num_nodes=bare.num_nodes,
     )
 
 

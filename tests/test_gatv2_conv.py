@@ -248,7 +248,10 @@ def test_compiles_to_one_graph_for_all_sizes(loops):
     ours, theirs = twins(4, 3, heads=2, edge_dim=2, add_self_loops=loops)
     torch.compiler.reset()
     ours.compile(backend="aot_eager", fullgraph=True, dynamic=True)
-    with torch._dynamo.config.patch(error_on_recompile=True):
+    # Torch 2.8 needs the second setting to drop self-loops inside a graph.
+    with torch._dynamo.config.patch(
+        error_on_recompile=True, capture_dynamic_output_shape_ops=loops
+    ):
         for nodes, edges in ((12, 40), (17, 61)):
             edge_index = random_edges(nodes, edges)
             assert_same(

@@ -116,5 +116,5 @@ def test_bad_input():
     with pytest.raises(ValueError, match="the same types in the same order"):
         hops_of(Batch.from_data_list([AddHops(2)(data), AddHops(2)(reordered)]))
     data["knows"].edge_index = torch.tensor([[3], [0]])
-    with pytest.raises(IndexError, match=r"the user indices of .*knows.* to lie in \[0, 3\)"):
+    with pytest.raises(IndexError, match=r"edge_index of user__knows__user to lie in \[0, 3\)"):
         AddHops(2)(data)
