@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hopgt.data import read_tables
@@ -103,6 +103,7 @@ def test_variant_gives_the_clean_graph(tmp_path, variant, changed):
     separator=st.sampled_from(",;\t"),
     width=st.integers(0, 3),
 )
+@example(ids=["n\\'\"n"], separator=";", width=1)
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, ids, separator, width):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator if width else ",")
@@ -143,12 +144,12 @@ BAD_NODES = [
     ({"id": [1, None]}, "row 2: the id is empty"),
     ({"id": [[1]]}, "expected text or integers in column 'id'"),
     ({"id": [1, 2], "a": [1, None]}, "row 2: the feature 'a' has no value"),
-    ({"id": [1], "a": ["Ann"]}, "row 1: the feature 'a' is 'Ann'"),
+    ({"id": [1], "a": ["02134"]}, "expected numbers in column 'a', found string"),
     ({"id": [1], "a": [[1.0]]}, "expected numbers in column 'a'"),
     ({"id": [1, 2], "x": [[1, 2], [1]]}, "row 2: x has 1 values, where other rows have 2"),
     ({"id": [1, 2], "x": [None, [1]]}, "row 1: x has 0 values"),
     ({"id": [1, 2], "x": [[1, 2], [1, None]]}, "row 2: x[1] is missing"),
-    ({"id": [1], "x": [["a"]]}, "cannot be read"),
+    ({"id": [1], "x": [["1"]]}, "expected numbers in column 'x'"),
     ({"id": [1], "x": [[1]], "a": [2]}, "has features both in x and in column 'a'"),
     ({"id": [1], "label": [[0, 1, 0]]}, "row 1: the label '0' is repeated"),
 ]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hopgt.data.files import Table, is_list, unreadable
+from hopgt.data.files import Table, unreadable
 
 # 1,234 and 1.234 may be a thousand and more, or just over one.
 GROUPED = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -67,6 +67,7 @@ def vector_features(table: Table, batches: Iterator[pa.Array]) -> np.ndarray:
     x, start = np.empty((0, 0), np.float32), 0
     try:
         for batch in batches:
+            _require_numbers(table, "x", batch.type.value_type)
             widths = np.asarray(pc.list_value_length(batch).fill_null(0))
             if start == 0:
                 x = np.empty((len(table), widths.max()), np.float32)
@@ -84,17 +85,24 @@ def vector_features(table: Table, batches: Iterator[pa.Array]) -> np.ndarray:
     return x
 
 
+def _require_numbers(table: Table, name: str, kind: pa.DataType) -> None:
+    """Parquet states its types, so text such as a postcode is not taken for a number."""
+    numeric = "integer", "floating", "decimal", "boolean", "null"
+    if not any(getattr(pa.types, f"is_{family}")(kind) for family in numeric):
+        raise ValueError(
+            f"{table.path}: expected numbers in column {name!r}, found {kind}; "
+            "write it as numbers, or remove it"
+        )
+
+
 def _float32(values: pa.ChunkedArray | pa.Array) -> np.ndarray:
     return np.asarray(values.cast(pa.float32(), safe=False))
 
 
 def _numbers(table: Table, name: str, marks: "_DecimalMarks") -> np.ndarray:
     column = table.columns[name]
-    if is_list(column.type) or pa.types.is_temporal(column.type):
-        raise ValueError(
-            f"{table.path}: expected numbers in column {name!r}, found {column.type}; "
-            "only x and label may be lists"
-        )
+    if not table.separator:
+        _require_numbers(table, name, column.type)
     try:
         values = _float32(column)
         marks.see(name, column, ".")

@@ -154,17 +154,20 @@ def _read_csv(path: Path, required: Sequence[str]) -> Table:
     return Table(path, _named(path, header, table.columns), rows, separator)
 
 
-def _find_separator(lines: list[str]) -> str:
+def _find_separator(lines: list[str], column: str) -> str:
     with needs_extra("reading CSV", "train"):  # Here, so that all else works without it.
         import clevercsv
 
-    # Only the separator is taken from the sniffer. Guessed quotes or escapes could merge rows.
+    # The sniffer chooses among those that the header could have, so that odd ids cannot mislead it.
+    headers = "".join(line for line in lines if column in line.lower())
+    choices = [separator for separator in SEPARATORS if separator in headers] or [","]
     sample = "".join(line[:10_000].rstrip("\n") + "\n" for line in lines).replace("\0", "")
     try:
-        dialect = clevercsv.Sniffer().sniff(sample, SEPARATORS)
+        dialect = clevercsv.Sniffer().sniff(sample, choices)
     except clevercsv.Error as error:
         raise csv.Error(error) from None
-    return (dialect and dialect.delimiter) or ","
+    # Only the separator is taken from it. Guessed quotes or escapes could merge rows.
+    return (dialect and dialect.delimiter) or choices[0]
 
 
 def _find_header(path: Path, required: Sequence[str]) -> tuple[str, list[str], int, int]:
@@ -173,7 +176,7 @@ def _find_header(path: Path, required: Sequence[str]) -> tuple[str, list[str], i
         lines = list(islice(file, HEADER_WITHIN_LINES))
     if not any(line.strip() for line in lines):
         raise _missing_columns(path, required, "an empty file")
-    separator = _find_separator(lines)
+    separator = _find_separator(lines, required[0])
 
     above: list[list[str]] = []
     reader, line = csv.reader(lines, delimiter=separator), 1
