@@ -3,15 +3,16 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 
 Backend = Literal["native", "triton", "reference"]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRITON_OPERATORS = ("hop_attention", "edge_attention", "selective_scan")
 CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph")
@@ -23,6 +24,11 @@ class _Choice(threading.local):  # torch.compile cannot trace a ContextVar.
 
 
 _choice = _Choice()
+
+
+def eager(function: Function) -> Function:
+    """Keeps an operator out of compiled graphs. torch's own decorator would erase its types."""
+    return torch.compiler.disable(function)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from hopgt.checks import Checks
 from hopgt.hops import Hops
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu
-from hopgt.ops.backend import backend_for
+from hopgt.ops.backend import backend_for, eager
 from hopgt.ops.group_edges import group_edges
 from hopgt.ops.hop_partition_cuda import CudaSearch
 from hopgt.reference.random import draw_seed
@@ -19,7 +19,7 @@ from hopgt.reference.random import draw_seed
 _PROBE_TARGETS = 512
 
 
-@torch.compiler.disable
+@eager
 def hop_partition(
     edge_index: Any,
     num_hops: int,

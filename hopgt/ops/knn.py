@@ -9,14 +9,14 @@ from hopgt import _native
 from hopgt.checks import Checks
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu, knn_cuda
-from hopgt.ops.backend import backend_for
+from hopgt.ops.backend import backend_for, eager
 from hopgt.ops.knn_inputs import Points, check_batch, check_features, kernel_features, plan_search
 from hopgt.reference.knn import Edges, search
 
 _FLOWS = ("source_to_target", "target_to_source")
 
 
-@torch.compiler.disable
+@eager
 def knn(
     x: Tensor,
     y: Tensor,
@@ -56,7 +56,7 @@ def knn(
     )
 
 
-@torch.compiler.disable
+@eager
 def knn_graph(
     x: Tensor,
     k: int | Tensor,
