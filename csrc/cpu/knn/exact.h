@@ -43,6 +43,20 @@ class Graph {
     nearest.write(problem, segment.y_begin + query, segment.x_begin);
   }
 
+  // Whether the query needs no search: it wants no neighbours, or all points tie for its cosine.
+  bool is_trivial(int64_t query) const {
+    return count(query) == 0 || normalizer(Side::kQueries, query) == 0;
+  }
+
+  bool write_if_trivial(int64_t query, Nearest& scratch) const {
+    if (!is_trivial(query)) return false;
+    if (count(query) == 0) return true;
+    scratch.reset(count(query));
+    scan(query, 0, std::min(count(query) + 1, points), scratch);
+    write(query, scratch);
+    return true;
+  }
+
   const Problem& problem;
   const Segment segment;
   const int64_t points, queries;

@@ -1,6 +1,5 @@
 // The route for dense features: blocks of estimates, from which each query keeps a shortlist.
 #include <mutex>
-#include <numeric>
 
 #include "cpu/knn/routes.h"
 #include "cpu/knn/shortlists.h"
@@ -67,15 +66,18 @@ class Filter {
       float* const estimates = strip + row % kTileRows * kStride;
       const int64_t list = row - first, skipped = place_of_self(row) - columns.begin;
       if (skipped >= 0 && skipped < size) estimates[skipped] = kInfinity<float>;
-      const float& threshold = lists.thresholds()[list];
-      const auto find = [&] {
-        return find_hits<Mutual>(estimates, size, threshold, column_thresholds, hits);
-      };
+      const float threshold = lists.thresholds()[list];
+      const int count =
+          !Mutual && threshold == kLargest
+              ? INT32_MAX
+              : find_hits<Mutual>(estimates, size, threshold, column_thresholds, hits);
       // Most points pass at the start, and later if their order brings them ever closer.
-      int count = threshold == kLargest ? INT32_MAX : find();
       if (count > lists.capacity(list)) {
+        if (!Mutual) {
+          lists.offer_row(list, estimates, points_.ids() + columns.begin, size, scratch);
+          continue;
+        }
         lists.tighten(list, estimates, size);
-        count = find();
       }
       for (int i = 0; i < count; ++i) {
         const int64_t column = columns.begin + hits[i];
@@ -181,9 +183,8 @@ void search_around(const std::vector<double>& centre, const Graph& graph,
 }  // namespace
 
 void search_filtered(const Graph& graph, Team team) {
-  std::vector<int32_t> points(graph.points), queries(graph.queries);
-  std::iota(points.begin(), points.end(), 0);
-  std::iota(queries.begin(), queries.end(), 0);
+  std::vector<int32_t> points = all_rows(graph.points);
+  const std::vector<int32_t> queries = all_rows(graph.queries);
   const std::vector<double> centre = typical_point(graph);
   std::vector<Cluster> clusters;
   if (graph.points >= 1024 && graph.queries >= 256) {  // Then looking adds a few percent at most.

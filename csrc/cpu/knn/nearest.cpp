@@ -14,10 +14,14 @@ void Nearest::sort_by_counting() {
     store(rounded + first, __builtin_convertvector(distances, Floats));
   }
   const RoughOrder order(rounded, size);
-  bool any_equal = false;
+  Neighbor* const sorted = sorted_.data();
   for (int rank = 0; rank < size; ++rank) {
-    sorted_[rank] = {distances_[order.place(rank)], indices_[order.place(rank)]};
-    any_equal |= rank > 0 && order.lower(rank) == order.lower(rank - 1);
+    sorted[rank] = {distances_[order.place(rank)], indices_[order.place(rank)]};
+  }
+  unsigned any_equal = 0;
+  for (int rank = 0; rank < size; rank += kFloats) {
+    const unsigned equal = at_most(order.lowers(rank + 1), order.lowers(rank));
+    any_equal |= equal & ((1 << std::min(size - 1 - rank, kFloats)) - 1);
   }
   for (int begin = 0, end; any_equal && begin < std::min(size_, k_); begin = end) {
     for (end = begin + 1; end < size && order.lower(end) == order.lower(begin);) ++end;

@@ -48,17 +48,25 @@ class alignas(64) Nearest {
     size_ += point < bound_;
   }
 
-  void add(Doubles distances, Longs indices) {
-    const unsigned chosen = at_most(distances, splat<Doubles>(bound_.distance));
-    store_chosen(&distances_[size_], distances, chosen);
-    size_ += store_chosen(&indices_[size_], indices, chosen);
+  template <int Vectors>
+  void add(const Doubles (&distances)[Vectors], const Longs (&indices)[Vectors]) {
+    const Doubles bound = splat<Doubles>(bound_.distance);
+    double* const to_distances = distances_.data();
+    int64_t *const to_indices = indices_.data(), size = size_;
+#pragma GCC unroll 16
+    for (int v = 0; v < Vectors; ++v) {
+      const unsigned chosen = at_most(distances[v], bound);
+      store_chosen(to_distances + size, distances[v], chosen);
+      size += store_chosen(to_indices + size, indices[v], chosen);
+    }
+    size_ = size;
   }
 
   // The same, for indices above all so far. Those lose their ties.
   void add_later(Doubles distances, Longs indices) {
     const unsigned too_far = at_most(splat<Doubles>(bound_.distance), distances);
     if (too_far == (1 << kDoubles) - 1) return;
-    add(distances, indices);
+    add<1>({distances}, {indices});
     trim_if_full();
   }
 

@@ -43,7 +43,8 @@ HOPGT_INLINE Ints round_to_pairs(const double* values, double factor) {
 
 Quantized::Quantized(const Graph& graph, Side side, std::span<const int32_t> ids,
                      const std::vector<double>& centre, int threads)
-    : ids_(ids) {
+    : size_(ids.size()), ids_(round_up(size_, kTileColumns)) {
+  std::ranges::copy(ids, ids_.begin());
   const Problem& problem = graph.problem;
   const int64_t rows = size();
   const int64_t padded_rows = round_up(rows, kTileColumns), width = problem.width;

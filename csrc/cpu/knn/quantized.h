@@ -16,7 +16,8 @@ class Quantized {
   Quantized(const Graph& graph, Side side, std::span<const int32_t> ids,
             const std::vector<double>& centre, int threads);
 
-  int64_t size() const { return ids_.size(); }
+  int64_t size() const { return size_; }
+  const int32_t* ids() const { return ids_.data(); }
   int32_t id(int64_t row) const { return ids_[row]; }
   float norm(int64_t row) const { return std::sqrt(squared_norms_[row]); }
 
@@ -26,7 +27,8 @@ class Quantized {
                 int64_t out_stride) const;
 
  private:
-  std::span<const int32_t> ids_;
+  int64_t size_;
+  std::vector<int32_t> ids_;        // Padded, as the rows are.
   int64_t pairs_;                   // Of features.
   std::unique_ptr<Ints[]> panels_;  // [rows / kFloats, pairs_], a lane a row.
   std::unique_ptr<float[]> scales_, squared_norms_;

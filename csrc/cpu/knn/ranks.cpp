@@ -90,7 +90,13 @@ RoughOrder::RoughOrder(const float* values, int size)
     store(keys + i, (load_keys(values + i) & ~place_bits_) | (simd::iota<Ints>() + i));
   }
   rank_keys(keys, size, ranks);
-  for (int i = 0; i < size; ++i) keys_[ranks[i]] = keys[i];
+  store(keys_ + size, (Ints)splat<Floats>(kInfinity<float>));
+  store(keys_ + size + 1, (Ints)splat<Floats>(kInfinity<float>));
+  for (int i = 0; i < size; ++i) {
+    keys_[ranks[i]] = keys[i];
+    asm("" ::
+            : "memory");  // Or GCC makes this a scatter instruction, which is several times slower.
+  }
 }
 
 float kth_bound(const float* values, int64_t size, int64_t k, int64_t tolerance) {

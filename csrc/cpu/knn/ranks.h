@@ -21,9 +21,13 @@ class RoughOrder {
   float lower(int rank) const { return std::bit_cast<float>(keys_[rank] & ~place_bits_); }
   float upper(int rank) const { return std::bit_cast<float>(keys_[rank] | place_bits_); }
 
+  // The same for a vector of ranks. Past the last, they are infinite and NaN.
+  Floats lowers(int first) const { return (Floats)(load<Ints>(keys_ + first) & ~place_bits_); }
+  Floats uppers(int first) const { return (Floats)(load<Ints>(keys_ + first) | place_bits_); }
+
  private:
   int32_t place_bits_;
-  int32_t keys_[kMostCounted];
+  int32_t keys_[kMostCounted + kFloats + 1];
 };
 
 // A number with at least k of the values at or below it, and no more than k + tolerance unless they

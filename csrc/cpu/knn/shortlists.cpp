@@ -17,9 +17,8 @@ Shortlists::Shortlists(const Graph& graph, const Quantized& queries, int64_t fir
     const int64_t capacity = round_up(std::min(2 * k + 32, graph.points + 1), kFloats);
     lists_[query] = {total, 0, static_cast<int32_t>(capacity), static_cast<int32_t>(k),
                      queries.norm(first + query)};
-    total += capacity + kFloats;
-    // All points tie for a zero vector's cosine, so `finish` needs no list.
-    if (k > 0 && graph.normalizer(Side::kQueries, id(query)) != 0) thresholds_[query] = kLargest;
+    total += capacity + 2 * kFloats;  // Whole vectors are written past a full list.
+    if (!graph.is_trivial(id(query))) thresholds_[query] = kLargest;
   }
   estimates_ = allocate<float>(total);
   points_ = allocate<int32_t>(total);
@@ -84,7 +83,7 @@ void Shortlists::make_room(int64_t query, Nearest& scratch) {
   shrink(query, k / 8);
   List& list = lists_[query];
   if (list.capacity - list.size > (list.capacity - k) / 4) return;
-  const auto distances = allocate<double>(list.capacity);
+  const auto distances = allocate<double>(round_up(list.size, kDoubles));
   settle(query, scratch, distances.get());
   const Neighbor last = scratch.trim().back();
   int32_t kept = 0;
@@ -95,6 +94,28 @@ void Shortlists::make_room(int64_t query, Nearest& scratch) {
     kept += !(last < Neighbor{distances[i], point});
   }
   list.size = kept;
+}
+
+void Shortlists::offer_row(int64_t query, const float* estimates, const int32_t* ids, int size,
+                           Nearest& scratch) {
+  List& list = lists_[query];
+  float* const to_estimates = &estimates_[list.start];
+  int32_t* const to_points = &points_[list.start];
+  tighten(query, estimates, size);
+  for (int first = 0; first < size;) {
+    const Floats threshold = splat<Floats>(thresholds_[query]);
+    int32_t listed = list.size;
+    for (const int32_t capacity = list.capacity; first < size && listed < capacity;
+         first += kFloats) {
+      const Floats values = load<Floats>(estimates + first);
+      const unsigned chosen = at_most(values, threshold);
+      store_chosen(to_points + listed, load<Ints>(ids + first), chosen);
+      listed += store_chosen(to_estimates + listed, values, chosen);
+    }
+    list.size = listed;
+    if (listed < list.capacity) return;
+    make_room(query, scratch);
+  }
 }
 
 void Shortlists::merge(int64_t query, const Shortlists& other, Nearest& scratch) {
@@ -111,20 +132,24 @@ void Shortlists::write_by_estimates(int64_t query, Nearest& scratch) const {
   const RoughOrder order(&estimates_[list.start], list.size);
   const float kth = order.upper(list.k - 1), threshold = margin_.widen(kth, list.norm);
   const float margin = threshold - kth;  // It is no wider at smaller estimates.
-  int64_t points[kMostCounted];
-  int32_t unclear_points[kMostCounted], unclear_ranks[kMostCounted];
+  int32_t unclear_ranks[kMostCounted + kFloats];
   int unclear = 0;
-  bool near_previous = false;
-  for (int rank = 0; rank < list.k || (near_previous && order.lower(rank) <= threshold); ++rank) {
-    const bool near_next =
-        rank + 1 < list.size && order.lower(rank + 1) - order.upper(rank) <= margin;
-    points[rank] = unclear_points[unclear] = points_[list.start + order.place(rank)];
-    unclear_ranks[unclear] = rank;
-    unclear += near_previous | near_next;
-    near_previous = near_next;
+  unsigned near_previous = 0;
+  for (int first = 0; first < list.size; first += kFloats) {
+    const Floats gaps = order.lowers(first + 1) - order.uppers(first);
+    const unsigned near_next = at_most(gaps, splat<Floats>(margin));
+    const unsigned in_reach = at_most(order.lowers(first), splat<Floats>(threshold));
+    const unsigned chosen = (near_previous | near_next | near_next << 1) & in_reach;
+    unclear += store_chosen(unclear_ranks + unclear, simd::iota<Ints>() + first, chosen);
+    near_previous = near_next >> (kFloats - 1);
   }
+  const int32_t* const listed = &points_[list.start];
+  int64_t points[kMostCounted];
+  for (int rank = 0; rank < list.k; ++rank) points[rank] = listed[order.place(rank)];
   if (unclear > 0) {
+    int32_t unclear_points[kMostCounted];
     double distances[kMostCounted];
+    for (int i = 0; i < unclear; ++i) unclear_points[i] = listed[order.place(unclear_ranks[i])];
     graph_.measure(id(query), unclear_points, unclear, distances);
     scratch.reset(unclear);
     for (int i = 0; i < unclear; ++i) scratch.add({distances[i], unclear_points[i]});
@@ -136,12 +161,7 @@ void Shortlists::write_by_estimates(int64_t query, Nearest& scratch) const {
 
 void Shortlists::finish(int64_t query, Nearest& scratch) {
   const List& list = lists_[query];
-  if (list.k == 0) return;
-  if (list.size == 0) {
-    scratch.reset(list.k);
-    graph_.scan(id(query), 0, std::min<int64_t>(list.k + 1, graph_.points), scratch);
-    return graph_.write(id(query), scratch);
-  }
+  if (graph_.write_if_trivial(id(query), scratch)) return;
   const bool needs_distances = static_cast<bool>(graph_.problem.out_distances);
   if (list.size > list.k + (needs_distances ? 2 : 16)) shrink(query, 0);
   if (!needs_distances && list.size <= kMostCounted) return write_by_estimates(query, scratch);

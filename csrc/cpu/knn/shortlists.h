@@ -24,9 +24,13 @@ class Shortlists {
     estimates_[list.start + list.size] = estimate;
     points_[list.start + list.size] = point;
     list.size += estimate <= thresholds_[query];
-    if (list.size == list.capacity) [[unlikely]]
+    if (list.size >= list.capacity) [[unlikely]]
       make_room(query, scratch);
   }
+
+  // `tighten`, then `offer` for each. It is the faster way where many will pass.
+  void offer_row(int64_t query, const float* estimates, const int32_t* ids, int size,
+                 Nearest& scratch);
 
   // Takes over what another thread has found for the same query.
   void merge(int64_t query, const Shortlists& other, Nearest& scratch);

@@ -63,7 +63,7 @@ SparseRows::SparseRows(const Features& features, int threads) {
 
 SparseRows SparseRows::transposed(int64_t width) const {
   SparseRows columns;
-  columns.starts.resize(width + 1);
+  columns.starts.assign(width + 1, 0);
   for (const Entry& entry : entries) ++columns.starts[entry.index + 1];
   std::partial_sum(columns.starts.begin(), columns.starts.end(), columns.starts.begin());
   columns.entries.resize(entries.size());

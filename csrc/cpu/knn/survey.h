@@ -1,9 +1,17 @@
 // Quick looks at a graph that keep the filter sharp. They change the time taken, never the result.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/knn/exact.h"
 
 namespace hopgt::knn {
+
+inline std::vector<int32_t> all_rows(int64_t size) {
+  std::vector<int32_t> rows(size);
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}
 
 std::vector<double> typical_point(const Graph& graph);
 

@@ -3,6 +3,7 @@
 // exceeds that of a point inside. The cosine distance is half the squared one between unit
 // vectors, up to rounding: there the tree only picks the points to measure.
 #include "cpu/knn/routes.h"
+#include "cpu/knn/survey.h"
 #include "cpu/parallel.h"
 
 namespace hopgt::knn {
@@ -11,10 +12,25 @@ namespace {
 constexpr int64_t kLeaf = 32, kFanOut = 8;
 constexpr double kFar = kInfinity<double>;
 
-struct Entry {
-  double key;
-  int64_t point;
-};
+// A point and, in the place of its distance, the coordinate that it is being sorted by.
+using Entry = Neighbor;
+
+// std::nth_element, after partitions without its mispredicted branches have narrowed the range.
+void select_nth(Entry* begin, Entry* nth, Entry* end) {
+  for (int round = 0; round < 24 && end - begin > 4; ++round) {
+    const Entry a = *begin, b = begin[(end - begin) / 2], c = end[-1];
+    const Entry pivot = std::max(std::min(a, b), std::min(std::max(a, b), c));
+    Entry* middle = begin;
+    for (Entry* at = begin; at < end; ++at) {
+      const Entry entry = std::exchange(*at, *middle);
+      *middle = entry;
+      middle += entry < pivot;
+    }
+    if (middle == nth) return;
+    (middle < nth ? begin : end) = middle;
+  }
+  std::nth_element(begin, nth, end);
+}
 
 // The boxes of one level. Eight siblings are adjacent: [parent, feature, low or high, sibling].
 struct Level {
@@ -24,13 +40,14 @@ struct Level {
 
 class Tree {
  public:
-  Tree(const Graph& graph, int threads) : graph_(graph), width_(graph.problem.width) {
+  Tree(const Graph& graph, std::span<const int32_t> points, int threads)
+      : graph_(graph), width_(graph.problem.width) {
     const auto positions = allocate<double>(graph.points * width_);
     for (int64_t point = 0; point < graph.points; ++point) {
       graph.position(Side::kPoints, point, &positions[point * width_]);
     }
-    sort_points(positions.get(), threads);
-    build_levels();
+    sort_points(points, positions.get(), threads);
+    build_levels(points.size());
   }
 
   int64_t point_at(int64_t place) const { return order_[place]; }
@@ -56,22 +73,20 @@ class Tree {
     double widest_extent = -1;
     for (int f = 0; f < width_; ++f) {
       double low = kFar, high = -kFar;
-      for (int64_t i = 0; i < size; i += 1 + size / 32) {
-        low = std::min(low, coordinate(entries[i].point, f));
-        high = std::max(high, coordinate(entries[i].point, f));
+      for (int64_t i = 0; i < size; i += 1 + size / 16) {
+        low = std::min(low, coordinate(entries[i].index, f));
+        high = std::max(high, coordinate(entries[i].index, f));
       }
       if (high - low > widest_extent) widest = f, widest_extent = high - low;
     }
-    for (int64_t i = 0; i < size; ++i) entries[i].key = coordinate(entries[i].point, widest);
-    std::nth_element(entries, entries + half, entries + size, [](Entry a, Entry b) {
-      return Neighbor{a.key, a.point} < Neighbor{b.key, b.point};
-    });
+    for (int64_t i = 0; i < size; ++i) entries[i].distance = coordinate(entries[i].index, widest);
+    select_nth(entries, entries + half, entries + size);
   }
 
-  void sort_points(const double* positions, int threads) {
-    const int64_t points = graph_.points, leaves = ceil_div(points, kLeaf);
+  void sort_points(std::span<const int32_t> ids, const double* positions, int threads) {
+    const int64_t points = ids.size(), leaves = ceil_div(points, kLeaf);
     const auto entries = allocate<Entry>(points);
-    for (int64_t point = 0; point < points; ++point) entries[point].point = point;
+    for (int64_t place = 0; place < points; ++place) entries[place].index = ids[place];
     for (int64_t span = kLeaf * std::bit_ceil<uint64_t>(leaves); span > kLeaf; span /= 2) {
       const int64_t task_size = std::max<int64_t>(span, 2048);
       parallel_for(ceil_div(points, task_size), threads, [&](int64_t task, int) {
@@ -84,7 +99,7 @@ class Tree {
     order_ = allocate<int64_t>(leaves * kLeaf);
     coordinates_ = allocate<Doubles>(leaves * width_ * kLeaf / kDoubles);
     for (int64_t place = 0; place < leaves * kLeaf; ++place) {
-      order_[place] = place < points ? entries[place].point : INT64_MAX;
+      order_[place] = place < points ? entries[place].index : INT64_MAX;
       for (int f = 0; f < width_; ++f) {
         // NaN is never near.
         stored(place, f) = place < points ? positions[order_[place] * width_ + f] : std::nan("");
@@ -101,8 +116,8 @@ class Tree {
     return (box / kFanOut * width_ + f) * 2 * kFanOut + box % kFanOut;
   }
 
-  void build_levels() {
-    for (int64_t children = graph_.points, group = kLeaf;; group = kFanOut) {
+  void build_levels(int64_t points) {
+    for (int64_t children = points, group = kLeaf;; group = kFanOut) {
       const int64_t boxes = ceil_div(children, group), padded = round_up(boxes, kFanOut);
       Level level{std::vector<double>(padded * width_ * 2, kFar), std::vector<int64_t>(padded)};
       const Level* const below = levels_.empty() ? nullptr : &levels_.back();
@@ -148,11 +163,13 @@ class Tree {
       }
       graph_.offer(query, points, size, nearest);
     } else {
+      Longs points[kVectors];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
-        const Longs points = load<Longs>(&order_[leaf * kLeaf + v * kDoubles]);
-        nearest.add(points == skipped ? splat<Doubles>(std::nan("")) : sums[v], points);
+        points[v] = load<Longs>(&order_[leaf * kLeaf + v * kDoubles]);
+        sums[v] = points[v] == skipped ? splat<Doubles>(std::nan("")) : sums[v];
       }
+      nearest.add(sums, points);
     }
     nearest.trim_if_full();
   }
@@ -224,14 +241,17 @@ void prefetch_edges(const Graph& graph, int64_t query) {
 
 void search_tree(const Graph& graph, Team team) {
   constexpr int64_t kQueries = 128;
-  const Tree tree(graph, team.size());
+  std::vector<int32_t> points = all_rows(graph.points);
+  // Boxes prune ties by index, but only where their distances are exact.
+  if (graph.problem.cosine) drop_surplus_duplicates(graph, points);
+  const Tree tree(graph, points, team.size());
+  // In the tree's order, successive queries read the same leaves.
+  const bool in_tree_order = graph.problem.is_self && std::ssize(points) == graph.points;
   parallel_for(ceil_div(graph.queries, kQueries), team.size(), [&](int64_t task, int thread) {
     for (int64_t i = task * kQueries; i < std::min(graph.queries, (task + 1) * kQueries); ++i) {
-      // In the tree's order, successive queries read the same leaves.
-      const int64_t query = graph.problem.is_self ? tree.point_at(i) : i;
-      if (graph.problem.is_self && i + 1 < graph.queries)
-        prefetch_query(graph, tree.point_at(i + 1));
-      if (graph.count(query) == 0) continue;
+      const int64_t query = in_tree_order ? tree.point_at(i) : i;
+      if (in_tree_order && i + 1 < graph.queries) prefetch_query(graph, tree.point_at(i + 1));
+      if (graph.write_if_trivial(query, team[thread])) continue;
       prefetch_edges(graph, query);
       team[thread].reset(graph.count(query));
       tree.search(query, team[thread]);
