@@ -5,6 +5,7 @@ they only need to come close to its distances.
 """
 
 from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import hopgt
 from bench.floor import Work
+from hopgt import _native
 from hopgt.data import read_tables
 from tests.support import real_graph
 
@@ -45,19 +47,45 @@ def ragged():
     return Search(torch.randn(sum(sizes), 64), sizes=tuple(sizes))
 
 
+def clusters():
+    centres = 1000 * torch.randn(10, 64)
+    return Search(centres[torch.randint(10, (10_000,))] + torch.randn(10_000, 64))
+
+
+def gaussian(points, width, queries=None, k=16):
+    def draw():
+        return Search(torch.randn(points, width), queries and torch.randn(queries, width), k=k)
+
+    return draw
+
+
+def papers():
+    return Search(read_tables(real_graph("dblp"))["paper"].x)
+
+
+PRODUCT, PADDED = "product + top-k", "padded product + top-k"
+DENSE = [PRODUCT, "faiss", "scikit-learn"]
+
+# The input, the CPU's peers and the GPU's.
 CASES = {
-    "knn_graph, 20,000 x 128": lambda: Search(torch.randn(20_000, 128)),
-    "knn, 20,000 x 128": lambda: Search(*torch.randn(2, 20_000, 128)),
-    "knn_graph, 512 graphs x 64": ragged,
-    "knn_graph, DBLP papers": lambda: Search(read_tables(real_graph("dblp"))["paper"].x),
-    "knn_graph, 100,000 x 3": lambda: Search(torch.randn(100_000, 3)),
+    "knn_graph, 20,000 x 128": (gaussian(20_000, 128), DENSE, [PRODUCT, "flashlib"]),
+    "knn, 20,000 x 128": (gaussian(20_000, 128, 20_000), DENSE, [PRODUCT, "flashlib"]),
+    "knn_graph, 512 graphs x 64": (ragged, ["faiss", PADDED], [PADDED]),
+    "knn_graph, DBLP papers": (papers, ["scikit-learn on CSR"], [PRODUCT]),
+    "knn_graph, 100,000 x 3": (gaussian(100_000, 3), ["SciPy cKDTree"], [PRODUCT, "flashlib"]),
+    "knn_graph, 10,000 x 16": (gaussian(10_000, 16), DENSE, []),
+    "knn_graph, 5,000 x 1,000": (gaussian(5000, 1000), DENSE, []),
+    "knn_graph, 10,000 x 64, k = 300": (gaussian(10_000, 64, k=300), DENSE, []),
+    "knn_graph, 10,000 x 64 in far clusters": (clusters, DENSE, []),
+    "knn, 30 queries, 200,000 x 128": (gaussian(200_000, 128, 30), DENSE, [PRODUCT]),
+    "knn_graph, 30 x 8": (gaussian(30, 8, k=4), [PRODUCT, "faiss"], []),
 }
 
 
 @cache
 def load(case):
     torch.manual_seed(0)
-    return CASES[case]()
+    return CASES[case][0]()
 
 
 # A contender prepares its input, and returns the function to time. That gives neighbours' indices,
@@ -124,35 +152,19 @@ def with_flashlib(search):
 
 CONTENDERS = {
     "hopgt": with_hopgt,
-    "product + top-k": with_product,
-    "padded product + top-k": with_padded_product,
+    PRODUCT: with_product,
+    PADDED: with_padded_product,
     "faiss": with_faiss,
     "scikit-learn": with_scikit_learn,
     "scikit-learn on CSR": lambda search: with_scikit_learn(search, scipy.sparse.csr_matrix),
     "SciPy cKDTree": with_scipy,
     "flashlib": with_flashlib,
 }
-DENSE_PEERS = ["product + top-k", "faiss", "scikit-learn"]
-CPU_PEERS = [
-    DENSE_PEERS,
-    DENSE_PEERS,
-    ["faiss", "padded product + top-k"],
-    ["scikit-learn on CSR"],
-    ["SciPy cKDTree"],
-]
-GPU_PEERS = [
-    ["product + top-k", "flashlib"],
-    ["product + top-k", "flashlib"],
-    ["padded product + top-k"],
-    ["product + top-k"],
-    ["product + top-k", "flashlib"],
-]
 
 
-def pairings(peers):
-    return [
-        (case, name) for case, names in zip(CASES, peers, strict=True) for name in ["hopgt", *names]
-    ]
+def pairings(column):
+    peers = {case: row[column] for case, row in CASES.items() if row[column]}
+    return [(case, name) for case, names in peers.items() for name in ["hopgt", *names]]
 
 
 def check(search, contender, found):
@@ -162,17 +174,26 @@ def check(search, contender, found):
     found = torch.as_tensor(found[:20]).cpu().long()
     if contender != "hopgt":
         actual = (x[found] - y[:, None]).norm(dim=2).flatten()
-        torch.testing.assert_close(actual, distances, rtol=1e-3, atol=1e-2)
+        torch.testing.assert_close(actual, distances, rtol=0, atol=2e-3 * y.norm(dim=1).max())
         return
     for query, row in enumerate(edges[1].view(20, -1)):
         expected = row[row != query][: search.k] if search.y is None else row
         assert torch.equal(found[query], expected)
 
 
-@pytest.mark.parametrize(("case", "contender"), pairings(CPU_PEERS))
+@pytest.mark.parametrize(("case", "contender"), pairings(1))
 def test_cpu(measure, case, contender):
     search = load(case)
     check(search, contender, measure(case, contender, CONTENDERS[contender](search)))
+
+
+@pytest.mark.skipif(
+    "avx512" not in _native.INSTRUCTION_SETS, reason="AVX2 is the default or absent"
+)
+@pytest.mark.parametrize("case", CASES)
+def test_cpu_without_avx512(measure, monkeypatch, case):
+    monkeypatch.setattr(_native, "cpu", import_module("hopgt._native.avx2"))
+    check(load(case), "hopgt", measure(f"{case}, AVX2", "hopgt", with_hopgt(load(case))))
 
 
 def work(search):
@@ -185,7 +206,7 @@ def work(search):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("case", "contender"), pairings(GPU_PEERS))
+@pytest.mark.parametrize(("case", "contender"), pairings(2))
 def test_gpu(measure, gpu, case, contender, dtype):
     x, y, sizes, k = load(case)
     search = Search(x.to(gpu, dtype), None if y is None else y.to(gpu, dtype), sizes, k)

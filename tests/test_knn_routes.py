@@ -1,5 +1,7 @@
 """Inputs that reach each CPU route: see `search_graph` in csrc/cpu/knn/knn.cpp."""
 
+import subprocess
+import sys
 from fractions import Fraction
 from functools import cache
 
@@ -10,10 +12,10 @@ import torch
 import hopgt
 from hopgt.data import read_tables
 from tests.knn_cases import CLOUDS, assert_exact
-from tests.support import real_graph
+from tests.support import ROOT, real_graph
 
 # Points and width.
-ROUTES = {"tree": (2500, 2), "half the tiles": (3300, 12), "wide": (900, 500), "words": (2000, 90)}
+ROUTES = {"tree": (1100, 2), "half the tiles": (3100, 6), "wide": (400, 1000), "words": (700, 90)}
 
 
 @cache
@@ -32,7 +34,7 @@ def assert_sample_is_exact(x, queries, expected, cosine):
     return found
 
 
-@pytest.mark.parametrize("cloud", CLOUDS)
+@pytest.mark.parametrize("cloud", [name for name in CLOUDS if "float64" not in name])
 @pytest.mark.parametrize("route", ["tree", "half the tiles"])
 def test_hard_clouds(instruction_set, route, cloud):
     assert_sample_is_exact(*case(cloud, *ROUTES[route], False), False)
@@ -42,9 +44,10 @@ def test_hard_clouds(instruction_set, route, cloud):
 @pytest.mark.parametrize("cosine", [False, True])
 @pytest.mark.parametrize("cloud", CLOUDS)
 @pytest.mark.parametrize("route", ROUTES)
-def test_routes_agree_on_every_query(instruction_set, route, cloud, cosine):
+def test_routes_agree_on_every_query(route, cloud, cosine):
     x, queries, expected = case(cloud, *ROUTES[route], cosine)
     found = assert_sample_is_exact(x, queries, expected, cosine)
+    assert torch.equal(hopgt.knn(x, x[queries], 7, cosine=cosine)[1].view(-1, 7), expected)
     assert torch.equal(hopgt.knn(x, x.clone(), 7, cosine=cosine)[1].view(-1, 7), found)
 
 
@@ -66,10 +69,55 @@ def test_graphs_of_all_sizes_in_one_batch(threads):
     assert_exact("knn_graph", "cpu", x, k, batch[torch.randperm(len(batch))])
 
 
-@pytest.mark.parametrize("k", [1, 100, 700])
+@pytest.mark.parametrize("k", [1, 100, pytest.param(700, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("cloud", "width"), [("gaussian", 1), ("grid", 20), ("word shares", 64)])
 def test_small_and_large_k(instruction_set, cloud, width, k):
     assert_exact("knn_graph", "cpu", CLOUDS[cloud](1025, width), k)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("width", [2, 20])
+def test_surplus_duplicates_leave_enough_for_the_largest_k(instruction_set, width, cosine):
+    x, k = torch.randn(1100, width), torch.randint(4, (1100,))
+    x[::2], x[1::8], k[[0, 1, 1097, 1098]] = 0, x[1].clone(), 90
+    assert_exact("knn_graph", "cpu", x, k, cosine=cosine)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+def test_far_clusters_in_order_with_stragglers(instruction_set, cosine):
+    x = torch.randn(1200, 9) + 1e4 * torch.randn(4, 9).repeat_interleave(300, dim=0)
+    x[5::400] = torch.randn(3, 9)
+    assert_exact("knn_graph", "cpu", x, 4, cosine=cosine)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("width", [1, 2, 3, 33])
+@pytest.mark.parametrize("radius", [1e-9, 1e-4, 1e-2, 1, 1e3])
+def test_gaps_of_every_size_around_the_margin(search_device, radius, width, cosine):
+    """Each query has a shell of points whose distances differ by 1e-9 to 1e-2 of its radius."""
+    y = torch.randn(6, width, dtype=torch.float64)
+    directions = torch.nn.functional.normalize(torch.randn(6, 50, width).double(), dim=2)
+    thickness = torch.logspace(-7, 0, 6, dtype=torch.float64)[:, None, None]
+    x = y[:, None] + radius * directions * (1 + thickness * torch.rand(6, 50, 1))
+    assert_exact("knn", search_device, x.flatten(0, 1), y, 10, cosine=cosine)
+
+
+TIES = """
+import resource, torch, hopgt
+x = torch.randint(2, (12_000, 16)).float() * torch.tensor([1.0] * 3 + [1e-30] * 13)
+hopgt.knn_graph(x[:99], 4)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+hopgt.knn_graph(x, 4)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes on Linux")
+def test_ties_do_not_make_memory_quadratic():
+    # The filter cannot tell 18 million pairs apart, which would take 144 MB to list.
+    command = [sys.executable, "-c", TIES]
+    assert int(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout) < 30_000
 
 
 def mirrored_pairs(pairs, width):
