@@ -70,20 +70,30 @@ def training_step(function, arguments, tensors, upstream):
     return step
 
 
-def time_scan(measure, case, contender, sizes, transposed, device="cpu", dtype=torch.float32):
+def scan_problem(sizes, transposed, device, dtype):
+    """The values do not depend on the memory order."""
+    torch.manual_seed(0)
     options = {"optional": ("D", "z", "delta_bias"), "dtype": dtype, "transposed": transposed}
     arguments = leaves(scan_inputs(*sizes, STATES, **options), device)
     del arguments["return_last_state"]
     tensors = [x for x in arguments.values() if torch.is_tensor(x)]
-    problem = arguments, tensors, torch.randn_like(arguments["u"])
+    return arguments, tensors, arguments["z"].detach().clone()
+
+
+def time_scan(measure, case, contender, sizes, transposed, device="cpu", dtype=torch.float32):
     case = f"scan, {case}, {'channels' if transposed else 'time'} adjacent"
+    # The peers in PyTorch always get their own memory order, in which they are fastest.
+    order = transposed or contender not in ("hopgt", "mamba-ssm")
+    arguments, tensors, _ = problem = scan_problem(sizes, order, device, dtype)
     # Forward reads the inputs and writes y. Backward reads as much, and writes their gradients.
     # A state's step takes 7 operations forward and 13 backward, with an exponential counted as one.
     nbytes = 3 * sum(x.nbytes for x in tensors) + 2 * arguments["u"].nbytes
     work = None if device == "cpu" else Work(nbytes, 20 * arguments["u"].numel() * STATES)
     results = measure(case, contender, training_step(SCANS[contender](), *problem), work)
     if contender != "hopgt":
-        ours = training_step(hopgt.selective_scan, *problem)()
+        ours = training_step(
+            hopgt.selective_scan, *scan_problem(sizes, transposed, device, dtype)
+        )()
         for actual, expected in zip(ours, results, strict=True):
             assert_close(actual, expected, 1e-4 if dtype == torch.float32 else 2e-2)
 

@@ -6,9 +6,6 @@
 namespace hopgt {
 namespace {
 
-// Steps taken at once. Those that a filter reaches on either side are loaded twice.
-constexpr int64_t kStretch = 2 * kChunk;
-
 template <class V>
 struct Convolution {
   Convolution(const View& x, const View& weight, const View& bias, const View& cu_seqlens,
@@ -17,16 +14,19 @@ struct Convolution {
         weight(weight),
         bias(bias),
         timeline(x, cu_seqlens, reverse),
-        reach(weight.shape[1] - 1) {
+        reach(weight.shape[1] - 1),
+        stretch(2 * timeline.period()) {
     for (int64_t i = 0; i * simd::kSize<V> < x.shape[1]; ++i) {
       blocks.push_back(channels_of(i, x.shape[1], simd::kSize<V>));
     }
-    spans = std::min<int64_t>(threads, ceil_div(timeline.steps(), kStretch));
+    spans = std::min<int64_t>(threads, ceil_div(timeline.steps(), stretch));
   }
 
   const View &x, &weight, &bias;
   const Timeline timeline;
   const int64_t reach;
+  const int64_t
+      stretch;  // Steps taken at once. Those within reach on either side are loaded twice.
   int64_t spans;
   std::vector<Channels> blocks;
 };
@@ -37,7 +37,7 @@ struct Stretch {
   explicit Stretch(const Convolution<V>& conv)
       : conv(conv),
         taps(conv.reach + 1),
-        x(kStretch + 2 * conv.reach),
+        x(conv.stretch + 2 * conv.reach),
         sum(x.size()),
         reach(x.size()) {}
 
@@ -45,9 +45,9 @@ struct Stretch {
   // stretch and for `ahead` more steps.
   template <class Body>
   void for_each_tile(int64_t span, int64_t ahead, Body body) {
-    const int64_t steps = conv.timeline.steps(), count = ceil_div(steps, kStretch);
+    const int64_t steps = conv.timeline.steps(), count = ceil_div(steps, conv.stretch);
     for (int64_t i = count * span / conv.spans; i < count * (span + 1) / conv.spans; ++i) {
-      move_to({i * kStretch, std::min(steps, (i + 1) * kStretch)}, ahead);
+      move_to({i * conv.stretch, std::min(steps, (i + 1) * conv.stretch)}, ahead);
       for (size_t block = 0; block < conv.blocks.size(); ++block) {
         convolve(conv.blocks[block]);
         body(block);

@@ -47,6 +47,7 @@ struct Backward : ScanWorker<V, Item> {
 
   void differentiate(int64_t span) {
     const ScanTensors& out = grads.inputs;
+    const bool splits_rows = inputs.u.shape[2] > this->plan.timeline.period();
     const auto tile = [&](const Chunk& chunk, Block& block) {
       differentiate_tile(chunk, block, span);
     };
@@ -54,7 +55,7 @@ struct Backward : ScanWorker<V, Item> {
       grads.B.take(chunk, slab, d_B.data());
       grads.C.take(chunk, slab, d_C.data());
     };
-    this->for_each_tile(this->plan.span(span), true, grads.checkpoints,
+    this->for_each_tile(this->plan.span(span), true, splits_rows ? grads.checkpoints : View{},
                         {&grads.y, &out.u, &out.delta, &out.z}, tile, finish);
   }
 
@@ -194,7 +195,9 @@ struct Backward : ScanWorker<V, Item> {
 void selective_scan_backward(const ScanTensors& inputs, const View& cu_seqlens, bool softplus,
                              bool reverse, const View& grad_y, const View& grad_last_state,
                              const View& checkpoints, const ScanTensors& out, int threads) {
-  for (const View* output : {&out.u, &out.delta, &out.z}) prefer_huge_pages(*output);
+  for (const View* output : {&out.u, &out.delta, &out.B, &out.C, &out.z, &out.initial_state}) {
+    prefer_huge_pages(*output);
+  }
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto sum = [&](const View& grad) {

@@ -28,8 +28,8 @@ struct Forward : ScanWorker<V, Item> {
                    : run.closes                 ? nullptr
                                                 : block.carry;
     }
-    // Backward ignores the checkpoint of a chunk that opens a sequence.
-    if (out.checkpoints && chunk.start % kChunk == 0) {
+    // Backward ignores the checkpoint of a chunk that opens a sequence, but every one is written.
+    if (out.checkpoints && (kChunk - chunk.start % kChunk) % kChunk < chunk.steps) {
       store_tile(out.checkpoints, this->checkpoint_window(out.checkpoints, chunk, block.channels),
                  block.carry);
     }

@@ -45,13 +45,13 @@ ScanPlan::ScanPlan(const ScanTensors& inputs, const View& cu_seqlens, bool softp
 bool ScanPlan::cut_into(int64_t count) {
   const int64_t steps = timeline.steps(), slack = steps / count / 8;
   bool between_sequences = true;
-  cuts = {0};
+  cuts.assign(1, 0);
   for (int64_t i = 1; i < count; ++i) {
     const int64_t even = steps * i / count;
     const auto [begin, end] = timeline.sequence_at(even);
     int64_t cut = even - begin < end - even ? begin : end;
     if (std::abs(cut - even) > slack) {
-      cut = even / kChunk * kChunk;
+      cut = even / timeline.period() * timeline.period();
       between_sequences = false;
     }
     if (cuts.back() < cut && cut < steps) cuts.push_back(cut);

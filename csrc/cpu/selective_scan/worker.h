@@ -212,8 +212,8 @@ struct ScanWorker {
   }
 
   Window checkpoint_window(const View& tensor, const Chunk& chunk, Channels channels) const {
-    return {chunk.start / kChunk * tensor.stride[0] + channels.first, tensor.stride[1], 1, states,
-            channels.lanes};
+    return {ceil_div<int64_t>(chunk.start, kChunk) * tensor.stride[0] + channels.first,
+            tensor.stride[1], 1, states, channels.lanes};
   }
 
   V u[kChunk], delta[kChunk], drive[kChunk], y[kChunk];  // The drive is delta * u.

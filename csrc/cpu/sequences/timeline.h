@@ -76,9 +76,13 @@ class Timeline {
         steps_(tensor.shape[0] * length_),
         sequences_(cu_seqlens ? cu_seqlens.shape[0] - 1 : tensor.shape[0]),
         packed_(cu_seqlens ? cu_seqlens.at<int64_t>() : nullptr),
-        reverse_(reverse) {}
+        reverse_(reverse),
+        period_(packed_ || length_ > kChunk ? kChunk : kChunk / length_ * length_) {}
 
   int64_t steps() const { return steps_; }
+
+  // Chunks are cut at its multiples. It is kChunk, or less so that short rows stay whole.
+  int64_t period() const { return period_; }
 
   // The positions of the sequence that holds `position`.
   Interval sequence_at(int64_t position) const {
@@ -102,19 +106,21 @@ class Timeline {
   int64_t length_, steps_, sequences_;
   const int64_t* packed_;
   bool reverse_;
+  int64_t period_;
 };
 
-// Calls body(chunk, the one after it) for the chunks of `positions`, which are cut at the multiples
-// of kChunk. The last one is paired with itself.
+// Calls body(chunk, the one after it) for the chunks of `positions`. The last is paired with
+// itself.
 template <class Body>
 void for_each_chunk(const Timeline& timeline, Interval positions, bool last_first, Body body) {
-  const int64_t low = positions.begin / kChunk,
-                count = ceil_div<int64_t>(positions.end, kChunk) - low;
+  const int64_t period = timeline.period();
+  const int64_t low = positions.begin / period,
+                count = ceil_div<int64_t>(positions.end, period) - low;
   Chunk chunks[2];
   for (int64_t i = 0; i <= count; ++i) {
     const int64_t index = std::min(i, count - 1),
-                  start = (low + (last_first ? count - 1 - index : index)) * kChunk;
-    timeline.describe({std::max(start, positions.begin), std::min(start + kChunk, positions.end)},
+                  start = (low + (last_first ? count - 1 - index : index)) * period;
+    timeline.describe({std::max(start, positions.begin), std::min(start + period, positions.end)},
                       chunks[i % 2]);
     if (i % 16 == 0) check_interrupt();
     [[maybe_unused]] const simd::FlushSubnormals flush;
