@@ -65,7 +65,7 @@ def test_predict_reproduces_the_test_metrics_by_id(data, tmp_path, settings):
     saved = min(run.results, key=lambda result: result.best.val_loss)
     first, second = predict(tmp_path, data), predict(run, shuffled(data), batch_size=7)
     assert first.test_metrics == second.test_metrics
-    assert {**first.test_metrics, "loss": saved.test["loss"]} == saved.test
+    assert first.test_metrics == saved.test
     rows = [second.ids.index(name) for name in first.ids]
     assert_close(second.probabilities[rows], first.probabilities)
     assert_close(second.embeddings[rows], first.embeddings)

@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 
 from hopgt.data import generate_graph
 from hopgt.models import H2Gormer
-from hopgt.train import Feed, Task, Trainer, TrainSettings, train
+from hopgt.train import Feed, Task, Trainer, TrainSettings, predict, train
 from hopgt.train.metrics import scores
 from tests.support import ROOT, assert_close, real_graph
 
@@ -74,8 +74,8 @@ def test_stops_early_and_keeps_the_best_epoch():
     (result,) = run.results
     assert len(result.history) == result.best_epoch + 4
     mask = data["author"].val_mask
-    logits = run.model(data, ("author", mask))
-    loss = torch.nn.functional.cross_entropy(logits, data["author"].y[mask]).item()
+    probabilities = predict(run, data).probabilities[mask]
+    loss = torch.nn.functional.nll_loss(probabilities.log(), data["author"].y[mask]).item()
     assert loss == pytest.approx(min(epoch.val_loss for epoch in result.history), rel=1e-5)
 
 
@@ -151,8 +151,6 @@ def test_two_ranks_give_one_processs_gradients(tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("loopback")
 def test_torchrun_prints_and_saves_once(tmp_path):
-    from hopgt.train import predict
-
     options = "--epochs 2 --width 16 --max-per-hop 2 --batch-size 100 --device cpu --json"
     done = torchrun("-m", "hopgt", "train", "--out", tmp_path, *options.split())
     metrics = json.loads(done.stdout)

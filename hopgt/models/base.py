@@ -16,7 +16,7 @@ from hopgt.settings import Settings, setting
 @dataclass(frozen=True)
 class ModelSettings(Settings):
     width: int = setting(64, "width of the hidden states", lowest=1)
-    dropout: float = setting(0.3, "dropout of the hidden states", highest=1)
+    dropout: float = setting(0.5, "dropout of the hidden states", highest=1)
     input_dropout: float = setting(0.5, "dropout of the features", highest=1)
     featureless: Featureless = setting(  # noqa: RUF009
         "learned", "input of a type without features: a vector per node, its degrees, or both"

@@ -14,7 +14,10 @@ RECOMPUTE_FROM = 2**25
 
 
 class GraphEncoder(nn.Module):
-    """h_u += elu(Σ_v α_uv W_K h_v), α_uv = softmax_v(a · leaky_relu(W_Q h_u + W_K h_v + e_r))."""
+    """h_u += Σ_v α_uv h_v, α_uv = softmax_v(a · leaky_relu(W h_u + W h_v + e_r)), in each layer.
+
+    Messages are not transformed: that validated better, and leaves one product a layer.
+    """
 
     def __init__(
         self, width: int, layers: int, heads: int, num_relations: int, dropout: float
@@ -40,23 +43,25 @@ class _Layer(nn.Module):
     def __init__(self, width: int, heads: int, num_relations: int, dropout: float) -> None:
         super().__init__()
         head = heads, head_width("GraphEncoder", width, heads)
-        self.query = nn.Linear(width, width, bias=False)
         self.key = nn.Linear(width, width, bias=False)
         self.att = score_vector(*head)
         self.relation_emb = nn.Parameter(torch.randn(num_relations, *head))
         self.dropout = Dropout(dropout)
 
     def forward(self, h: Tensor, block: Block) -> Tensor:
-        own = h if block.own_row is None else h.index_select(0, block.own_row)
-        k = self.key(self.dropout(h)).unflatten(1, self.att.shape)
+        def own(rows: Tensor) -> Tensor:
+            return rows if block.own_row is None else rows.index_select(0, block.own_row)
+
+        x = self.dropout(h)
+        k = self.key(x).unflatten(1, self.att.shape)
         z = edge_attention(
-            self.query(own).unflatten(1, self.att.shape),
+            own(k),
             k,
-            k,
+            x.unflatten(1, self.att.shape),
             self.att,
             block.edge_index,
             edge_emb=self.relation_emb,
             edge_type=block.edge_type,
             negative_slope=0.2,
         )
-        return own + nn.functional.elu(z.flatten(1))
+        return own(h) + z.flatten(1)

@@ -19,6 +19,13 @@ def score_vector(heads: int, channels: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(heads, channels).uniform_(-1, 1) * channels**-0.5)
 
 
+def quiet_linear(inputs: int, outputs: int) -> nn.Linear:
+    """Ends a residual branch. It starts small, or its noise delays learning by many epochs."""
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.uniform_(layer.weight, -0.1 * inputs**-0.5, 0.1 * inputs**-0.5)
+    return layer
+
+
 class HopAttention(nn.Module):
     """z_u^k = W_O relu(Σ_v α_uv W_V x_v), α_uv = softmax_v(a · relu(W_Q x_u + W_K x_v + e_uv)).
 
@@ -50,7 +57,7 @@ class HopAttention(nn.Module):
         self.query = nn.Linear(width, width)
         self.key = nn.Linear(width, width, bias=False)
         self.value = nn.Linear(width, width)
-        self.output = nn.Linear(width, width, bias=False)
+        self.output = quiet_linear(width, width)
         self.att = score_vector(*head)
         self.type_emb = nn.Parameter(torch.randn(types, types, *head)) if types else None
         self.relation_emb = nn.Parameter(torch.randn(relations, *head)) if relations else None

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from hopgt.checks import Checks
 from hopgt.nn.dropout import Dropout
-from hopgt.nn.hop_attention import head_width
+from hopgt.nn.hop_attention import head_width, quiet_linear
 
 
 class HopTransformer(nn.Module):
@@ -36,9 +36,12 @@ class _Layer(nn.Module):
         self.heads = heads
         self.norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
-        self.output = nn.Linear(width, width)
+        self.output = quiet_linear(width, width)
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)
+            nn.LayerNorm(width),
+            nn.Linear(width, 2 * width),
+            nn.ReLU(),
+            quiet_linear(2 * width, width),
         )
         self.dropout = Dropout(dropout)
 

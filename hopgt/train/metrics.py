@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 METRICS = ("accuracy", "recall", "macro_f1", "micro_f1")
+TEMPERATURES = [2 ** (step / 8) for step in range(-8, 25)]
 
 
 def summed_loss(logits: Tensor, y: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -12,6 +13,16 @@ def summed_loss(logits: Tensor, y: Tensor, smoothing: float = 0.0) -> Tensor:
         return cross_entropy(logits, y, reduction="sum", label_smoothing=smoothing)
     y = y.to(logits.dtype) * (1 - smoothing) + smoothing / 2
     return binary_cross_entropy_with_logits(logits, y, reduction="sum") / y.size(1)
+
+
+def calibrate(logits: Tensor, y: Tensor) -> tuple[float, float]:
+    """The lowest mean loss of logits / temperature, and that temperature.
+
+    The plain loss rises with overconfidence while the ranking of the classes still improves, and
+    so stops training too early.
+    """
+    losses = torch.stack([summed_loss(logits / t, y) for t in TEMPERATURES]) / len(y)
+    return float(losses.min()), TEMPERATURES[int(losses.argmin())]
 
 
 def decide(logits: Tensor, multi_label: bool) -> Tensor:

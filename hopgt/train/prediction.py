@@ -96,6 +96,7 @@ def predict(
         labels = [LABEL_SEPARATOR.join(name for name, has in pairs if has) for pairs in sets]
     else:
         labels = [run.classes[index] for index in decided.tolist()]
+    logits /= run.temperature
     probabilities = logits.sigmoid() if run.multi_label else logits.softmax(1)
     metrics = _test_metrics(run, store, decided, test)
     return Prediction(ids, run.classes, labels, probabilities, embeddings, metrics)

@@ -19,7 +19,7 @@ from hopgt.train.trainer import Epoch, TrainSettings
 class SeedResult:
     seed: int
     best_epoch: int  # From 0.
-    test: dict[str, float]  # The loss and `METRICS`; empty without a test split.
+    test: dict[str, float]  # `METRICS`; empty without a test split.
     history: list[Epoch]
 
     @classmethod
@@ -48,6 +48,11 @@ class Run:
     multi_label: bool
     directed: bool
     num_ranks: int
+
+    @property
+    def temperature(self) -> float:
+        """Divides the model's logits to give probabilities. Fitted on the val split."""
+        return best_of(self.results).best.temperature
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from hopgt.models import GraphModel
 from hopgt.settings import Settings, setting
 from hopgt.train import ranks
 from hopgt.train.feed import Feed, Step
-from hopgt.train.metrics import decide, scores, summed_loss
+from hopgt.train.metrics import calibrate, decide, scores, summed_loss
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,16 @@ class TrainSettings(Settings):
     lr: float = setting(5e-3, "AdamW's learning rate")
     weight_decay: float = setting(0.0, "AdamW's weight decay")
     label_smoothing: float = setting(0.1, "label smoothing of the training loss", highest=1)
+    averaging: float = setting(0.9, "decay per step of the weights' running mean", highest=1)
     seeds: int = setting(1, "independent trainings; the best on validation is kept", lowest=1)
     seed: int = setting(0, "the first seed")
 
 
 class Epoch(NamedTuple):
     train_loss: float
-    val_loss: float
+    val_loss: float  # At the temperature that minimises it.
     val_accuracy: float
+    temperature: float
     seconds: float
 
 
@@ -50,9 +53,12 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
 
 
 class Trainer:
+    """Optimises `model`. What is evaluated and kept is a running mean of its weights."""
+
     def __init__(self, model: GraphModel, feed: Feed, settings: TrainSettings, seed: int) -> None:
         self.model, self.feed, self.settings, self.seed = model, feed, settings, seed
         self.task = feed.task
+        self.average = deepcopy(model, {id(model.schema): model.schema}).eval()
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] = {}
         self.optimizer = torch.optim.AdamW(
@@ -83,6 +89,7 @@ class Trainer:
             self.epoch(after_step)
             after_epoch()
         self.model.load_state_dict(self.best_weights)
+        self.average.load_state_dict(self.best_weights)
         self.model.zero_grad()
         self.model.eval()
 
@@ -93,19 +100,22 @@ class Trainer:
         total = torch.zeros((), device=device)
         self.model.train()
         with seeded(device, self.seed, number + 1, ranks.rank()):
-            for step in self.feed.steps("train", shuffle):
+            steps = self.feed.steps("train", shuffle)
+            for steps_before, step in enumerate(steps, number * self.feed.num_steps("train")):
                 total += self.backward(step)
                 self.optimizer.step()
+                self._update_average(steps_before)
                 after_step()
         train_loss = float(ranks.summed(total)) / len(self.task.train.y)
-        val = self.evaluate("val")
-        if not math.isfinite(train_loss + val["loss"]):
+        logits, y = self.logits("val"), self.task.val.y
+        val_loss, temperature = calibrate(logits, y)
+        if not math.isfinite(train_loss + val_loss):
             raise FloatingPointError(f"the loss is not finite in epoch {number + 1}: lower --lr")
-        self.history.append(
-            Epoch(train_loss, val["loss"], val["accuracy"], time.perf_counter() - start)
-        )
+        accuracy = scores(decide(logits, self.task.multi_label), y)["accuracy"]
+        seconds = time.perf_counter() - start
+        self.history.append(Epoch(train_loss, val_loss, accuracy, temperature, seconds))
         if self.best_epoch == number:
-            self.best_weights = {name: w.clone() for name, w in self.model.state_dict().items()}
+            self.best_weights = {name: w.clone() for name, w in self.average.state_dict().items()}
         return self.history[-1]
 
     def backward(self, step: Step) -> Tensor:
@@ -116,33 +126,39 @@ class Trainer:
         return loss.detach()
 
     @torch.no_grad()
+    def _update_average(self, steps_before: int) -> None:
+        # The mean starts short, so that the first weights are soon forgotten.
+        decay = min(self.settings.averaging, steps_before / (steps_before + 4))
+        for mean, weight in zip(self.average.parameters(), self.model.parameters(), strict=True):
+            mean.lerp_(weight, 1 - decay)
+        for kept, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
+            kept.copy_(buffer)
+
+    @torch.no_grad()
     def logits(self, split: str) -> Tensor:
         """Of the whole split, on every rank."""
-        self.model.eval()
         targets = getattr(self.task, split).targets
         logits = torch.zeros(len(targets), self.model.num_classes, device=targets.device)
         for step in self.feed.steps(split):
-            logits[step.positions] = self.model.run(step.batch).logits.float()
+            logits[step.positions] = self.average.run(step.batch).logits.float()
         return ranks.summed(logits)
 
     def evaluate(self, split: str) -> dict[str, float]:
-        """The loss and `METRICS`; nothing for an empty split."""
+        """`METRICS`; nothing for an empty split."""
         y = getattr(self.task, split).y
-        if not len(y):
-            return {}
-        logits = self.logits(split)
-        loss = float(summed_loss(logits, y)) / len(y)
-        return {"loss": loss, **scores(decide(logits, self.task.multi_label), y)}
+        return scores(decide(self.logits(split), self.task.multi_label), y) if len(y) else {}
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """With `history`, all that is needed to continue."""
-        state = {"model": self.model.state_dict(), "best": self.best_weights}
+        state = {"model": self.model.state_dict(), "average": self.average.state_dict()}
+        state["best"] = self.best_weights
         for index, moments in self.optimizer.state_dict()["state"].items():
             state[f"adam{index}"] = moments
         return state
 
     def restore(self, state: dict[str, dict[str, Tensor]], history: list[Any]) -> None:
         self.model.load_state_dict(state["model"])
+        self.average.load_state_dict(state["average"])
         self.best_weights, self.history = state["best"], [Epoch(*epoch) for epoch in history]
         moments = {int(name[4:]): part for name, part in state.items() if name.startswith("adam")}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
