@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 from hopgt.data import generate_graph
 from hopgt.train import Prediction, Run, Trainer, predict, storage, train
 from tests.support import assert_close
-from tests.test_training import QUICK, same_weights
+from tests.test_training import QUICK, WIDE, same_weights
 
 SAMPLED = {"max_per_hop": 2, "batch_size": 20}
 
@@ -73,7 +73,7 @@ def test_predict_reproduces_the_test_metrics_by_id(data, tmp_path, settings):
 
 def test_unseen_nodes_are_predicted_from_their_neighbours():
     data = generate_graph(600, 8000)
-    run = train(data, **QUICK, epochs=30)
+    run = train(data, **WIDE, epochs=30)
     known = predict(run, data)
     data["author"].ids = [f"new {name}" for name in data["author"].ids]
     data["venue"].ids = ["brand new", *data["venue"].ids, "newer"]
@@ -103,6 +103,8 @@ def test_a_plain_data_with_several_labels(tmp_path):
 
 def test_a_missing_relation_is_reported(data):
     run = train(data, **QUICK, epochs=1)
+    with pytest.raises(ValueError, match="batch_size"):
+        predict(run, data, batch_size=-1)
     del data["paper", "mentions", "term"]
     with pytest.warns(UserWarning, match="lacks.*paper__mentions__term"):
         predict(run, data)

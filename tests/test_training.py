@@ -15,6 +15,7 @@ from hopgt.train.metrics import scores
 from tests.support import ROOT, assert_close, real_graph
 
 QUICK = {"width": 16, "layers": 1, "encoder_layers": 2, "hops": 2, "device": "cpu"}
+WIDE = {**QUICK, "width": 64}
 
 
 def same_weights(first, second):
@@ -42,7 +43,7 @@ def test_learns_from_features_on_wild_scales(settings):
     data = generate_graph(600, 8000)
     for store in data.node_stores[:3]:
         store.x = (store.x + 100) * torch.logspace(-6, 9, 16)
-    run = train(data, **QUICK, **settings, epochs=12 if settings else 30)
+    run = train(data, **WIDE, **settings, epochs=12 if settings else 30)
     assert run.metrics["test_accuracy"][0] > 0.8
 
 
@@ -51,7 +52,7 @@ def test_learns_several_labels():
     field = data["author"].y
     data["author"].y = torch.stack([field < 2, field % 2 == 0], 1).float()
     data["author"].y[:5], data["author"].classes = torch.nan, ["low", "even"]
-    assert train(data, **QUICK, epochs=50).metrics["test_micro_f1"][0] > 0.8
+    assert train(data, **WIDE, epochs=50).metrics["test_micro_f1"][0] > 0.8
 
 
 def test_test_labels_change_nothing_but_the_score():

@@ -35,6 +35,9 @@ class InputProjection(nn.Module):
         h = torch.cat([layer(x) for layer, x in zip(self.types, inputs.by_type, strict=True)])
         return h if inputs.order is None else h.index_select(0, inputs.order)
 
+    def feature_weights(self) -> list[nn.Parameter]:
+        return [p for name, p in self.named_parameters() if name.endswith(".weight")]
+
     # Not buffers, which `half()` would round.
     def get_extra_state(self) -> Tensor:
         return torch.cat([torch.empty(2, 0, dtype=torch.float64), *self.schema.scaling.values()], 1)

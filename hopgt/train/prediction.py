@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from hopgt.checks import Checks
 from hopgt.data import load_graph
 from hopgt.data.labels import LABEL_SEPARATOR
 from hopgt.models import Graph
@@ -58,7 +59,8 @@ def predict(
     run = run if isinstance(run, Run) else Run.load(run)
     if data is None or isinstance(data, str | Path):
         data = load_graph(data, directed=run.directed)
-    model, batch_size = run.model.eval(), batch_size or run.training.batch_size
+    model, batch_size = run.model.eval(), run.training.batch_size if batch_size is None else batch_size
+    Checks("predict").integer("batch_size", batch_size, lowest=1)
     graph = model.flatten(data)
     _check_complete(run, data)
     store, nodes = node_store(data, run.target), graph.nodes(run.target)

@@ -24,8 +24,9 @@ class TrainSettings(Settings):
     epochs: int = setting(200, "most passes over the training targets", lowest=1)
     patience: int = setting(30, "stop after this many epochs without a better val loss", lowest=1)
     batch_size: int = setting(1024, "most targets in a step, over all ranks", lowest=1)
-    lr: float = setting(5e-3, "AdamW's learning rate")
-    weight_decay: float = setting(0.0, "AdamW's weight decay")
+    lr: float = setting(5e-3, "Adam's learning rate")
+    input_l2: float = setting(0.02, "L2 penalty on the feature weights, at 1,000 targets or fewer")
+    weight_decay: float = setting(0.0, "decoupled decay of the other weights, as in AdamW")
     label_smoothing: float = setting(0.1, "label smoothing of the training loss", highest=1)
     averaging: float = setting(0.9, "decay per step of the weights' running mean", highest=1)
     seeds: int = setting(1, "independent trainings; the best on validation is kept", lowest=1)
@@ -61,9 +62,7 @@ class Trainer:
         self.average = deepcopy(model, {id(model.schema): model.schema}).eval()
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] = {}
-        self.optimizer = torch.optim.AdamW(
-            model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
+        self.optimizer = _optimizer(model, settings, len(self.task.train.y))
         self.objective: nn.Module = _Objective(model, settings.label_smoothing)
         if ranks.is_distributed():
             self.objective = nn.parallel.DistributedDataParallel(
@@ -162,6 +161,18 @@ class Trainer:
         self.best_weights, self.history = state["best"], [Epoch(*epoch) for epoch in history]
         moments = {int(name[4:]): part for name, part in state.items() if name.startswith("adam")}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+
+
+def _optimizer(model: GraphModel, settings: TrainSettings, targets: int) -> torch.optim.Adam:
+    # Adam moves a rare feature's weights as fast as a common one's, and so memorises it. A penalty
+    # in the gradient holds back just those. Like any prior, it counts for less with more labels.
+    penalised = model.projection.feature_weights()
+    others = [p for p in model.parameters() if not any(p is weight for weight in penalised)]
+    groups: list[dict[str, Any]] = [
+        {"params": penalised, "weight_decay": settings.input_l2 * min(1, 1000 / targets)},
+        {"params": others, "weight_decay": settings.weight_decay, "decoupled_weight_decay": True},
+    ]
+    return torch.optim.Adam(groups, settings.lr, fused=True)
 
 
 class _Objective(nn.Module):
