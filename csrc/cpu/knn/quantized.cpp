@@ -67,7 +67,7 @@ Quantized::Quantized(const Graph& graph, Side side, std::span<const int32_t> ids
         has_own_axis[i] = factor == 0;
         with_real_type(problem.x.values, [&]<class Real>(Real) {
           sums[i] = centre_row(graph.row<Real>(side, ids[first + i]), width, factor, centre.data(),
-                               scale, &centred[i * padded_width]);
+                               scale, centred.data() + i * padded_width);
         });
       }
       for (int i = 0; i < kFloats; ++i) {

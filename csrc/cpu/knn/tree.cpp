@@ -13,16 +13,16 @@ constexpr int64_t kLeaf = 32, kFanOut = 8;
 constexpr double kFar = kInfinity<double>;
 
 // A point and, in the place of its distance, the coordinate that it is being sorted by.
-using Entry = Neighbor;
+using KeyedPoint = Neighbor;
 
 // std::nth_element, after partitions without its mispredicted branches have narrowed the range.
-void select_nth(Entry* begin, Entry* nth, Entry* end) {
+void select_nth(KeyedPoint* begin, KeyedPoint* nth, KeyedPoint* end) {
   for (int round = 0; round < 24 && end - begin > 4; ++round) {
-    const Entry a = *begin, b = begin[(end - begin) / 2], c = end[-1];
-    const Entry pivot = std::max(std::min(a, b), std::min(std::max(a, b), c));
-    Entry* middle = begin;
-    for (Entry* at = begin; at < end; ++at) {
-      const Entry entry = std::exchange(*at, *middle);
+    const KeyedPoint a = *begin, b = begin[(end - begin) / 2], c = end[-1];
+    const KeyedPoint pivot = std::max(std::min(a, b), std::min(std::max(a, b), c));
+    KeyedPoint* middle = begin;
+    for (KeyedPoint* at = begin; at < end; ++at) {
+      const KeyedPoint entry = std::exchange(*at, *middle);
       *middle = entry;
       middle += entry < pivot;
     }
@@ -30,6 +30,14 @@ void select_nth(Entry* begin, Entry* nth, Entry* end) {
     (middle < nth ? begin : end) = middle;
   }
   std::nth_element(begin, nth, end);
+}
+
+template <class Body>
+void for_each_index(int64_t size, int threads, Body body) {
+  constexpr int64_t kRun = 4096;
+  parallel_for(ceil_div(size, kRun), threads, [&](int64_t run, int) {
+    for (int64_t i = run * kRun; i < std::min(size, (run + 1) * kRun); ++i) body(i);
+  });
 }
 
 // The boxes of one level. Eight siblings are adjacent: [parent, feature, low or high, sibling].
@@ -43,9 +51,9 @@ class Tree {
   Tree(const Graph& graph, std::span<const int32_t> points, int threads)
       : graph_(graph), width_(graph.problem.width) {
     const auto positions = allocate<double>(graph.points * width_);
-    for (int64_t point = 0; point < graph.points; ++point) {
+    for_each_index(graph.points, threads, [&](int64_t point) {
       graph.position(Side::kPoints, point, &positions[point * width_]);
-    }
+    });
     sort_points(points, positions.get(), threads);
     build_levels(points.size());
   }
@@ -67,7 +75,7 @@ class Tree {
 
   // Puts the `half` lowest of the entries, along their widest feature, first. Equal points stay in
   // order of index, so that a search among duplicates can stop early.
-  void split(const double* positions, Entry* entries, int64_t size, int64_t half) const {
+  void split(const double* positions, KeyedPoint* entries, int64_t size, int64_t half) const {
     const auto coordinate = [&](int64_t point, int f) { return positions[point * width_ + f]; };
     int widest = 0;
     double widest_extent = -1;
@@ -85,7 +93,7 @@ class Tree {
 
   void sort_points(std::span<const int32_t> ids, const double* positions, int threads) {
     const int64_t points = ids.size(), leaves = ceil_div(points, kLeaf);
-    const auto entries = allocate<Entry>(points);
+    const auto entries = allocate<KeyedPoint>(points);
     for (int64_t place = 0; place < points; ++place) entries[place].index = ids[place];
     for (int64_t span = kLeaf * std::bit_ceil<uint64_t>(leaves); span > kLeaf; span /= 2) {
       const int64_t task_size = std::max<int64_t>(span, 2048);
@@ -98,13 +106,13 @@ class Tree {
     }
     order_ = allocate<int64_t>(leaves * kLeaf);
     coordinates_ = allocate<Doubles>(leaves * width_ * kLeaf / kDoubles);
-    for (int64_t place = 0; place < leaves * kLeaf; ++place) {
+    for_each_index(leaves * kLeaf, threads, [&](int64_t place) {
       order_[place] = place < points ? entries[place].index : INT64_MAX;
       for (int f = 0; f < width_; ++f) {
         // NaN is never near.
         stored(place, f) = place < points ? positions[order_[place] * width_ + f] : std::nan("");
       }
-    }
+    });
   }
 
   double& stored(int64_t place, int f) const {
