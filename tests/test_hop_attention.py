@@ -97,6 +97,22 @@ def test_any_number_of_threads(threads, size):
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
+@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 7, 31), (2, 115, 2)])
+@pytest.mark.parametrize("change", ["none", "dropout", "large q", "NaN in v"])
+def test_dense_blocks(instruction_set, shape, change):
+    inputs, hops = make_case(330, 45, degree=14, shape=shape, types=2, sorted_types=True)
+    assert (hops.counts > 160).sum() > 32
+    if change == "large q":
+        inputs["q"][::3] -= 1000
+    if change == "NaN in v":
+        inputs["v"][70] = torch.nan
+        z = hop_attention(**{name: x.float() for name, x in inputs.items()}, hops=hops)
+        assert torch.equal(z.isnan(), hopgt.reference.hop_attention(**inputs, hops=hops).isnan())
+    else:
+        dropout = 0.3 if change == "dropout" else 0
+        assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, dropout=dropout)
+
+
 def test_dblp_equals_reference():
     graph = graphs.real("dblp")
     hops = hop_partition(

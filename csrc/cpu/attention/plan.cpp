@@ -1,6 +1,7 @@
 #include "cpu/attention/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 namespace hopgt {
@@ -18,6 +19,28 @@ bool all_below(const View& view, uint64_t limit) {
   bool within = true;
   for (const uint64_t value : values(view)) within &= value < limit;
   return within;
+}
+
+// Blocks use relu(q + k) = max(k, -q) + q, which saves an operation but cancels where q is large.
+// Up to this size its error stays near that of the sum over channels.
+constexpr float kMaxBlockQuery = 16;
+
+std::vector<uint8_t> rows_with_small_queries(const AttentionInputs& inputs) {
+  float room = kMaxBlockQuery;
+  for (const float e : std::span(inputs.type_emb.at<float>(), inputs.type_emb.numel())) {
+    room = std::min(room, kMaxBlockQuery - std::abs(e));
+    if (std::isnan(e)) return {};
+  }
+  std::vector<uint8_t> small(inputs.q.shape[0]);
+  for (size_t row = 0; row < small.size(); ++row) {
+    int large = 0;
+    for (int64_t head = 0; head < inputs.q.shape[1]; ++head) {
+      for (const float q : std::span(inputs.q.at<float>(row, head), inputs.q.shape[2]))
+        large |= !(std::abs(q) <= room);
+    }
+    small[row] = !large;
+  }
+  return small;
 }
 
 }  // namespace
@@ -66,6 +89,9 @@ Plan::Plan(const Attention& problem, int threads)
   while (stripe_shift < kMaxStripeShift && density * (1 << stripe_shift) < kMinSegmentMembers &&
          num_nodes >> stripe_shift > 8 * parts) {
     ++stripe_shift;
+  }
+  if (bitmaps && inputs.q.dtype == DType::kFloat32 && settings.negative_slope == 0) {
+    block_rows = rows_with_small_queries(inputs);
   }
 }
 

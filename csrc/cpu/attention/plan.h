@@ -28,6 +28,7 @@ struct Plan {
   std::vector<Cut> cuts;  // Part p runs from cuts[p] to cuts[p + 1]; a hub may span several.
   int stripe_shift = 6;   // A stripe is also the block of columns that a bitmap tile covers.
   bool types_ascending = true;
+  std::vector<uint8_t> block_rows;  // Whether each row may join blocks; empty if none may.
 };
 
 constexpr int kMaxStripeShift = 11;

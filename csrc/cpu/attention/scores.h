@@ -1,66 +1,13 @@
-// What forward and backward share. A vector's lanes are channels; a tile is handled a head and a
-// register-sized chunk of channels at a time, so any width runs without padding or masks.
+// What a tile's forward and backward share. A vector's lanes are channels of one pair.
 #pragma once
 
 #include <algorithm>
 
+#include "cpu/attention/chunks.h"
 #include "cpu/attention/tiles.h"
-#include "cpu/simd.h"
 #include "random.h"
 
 namespace hopgt {
-
-// `N` consecutive vectors of type `V`, held in registers.
-template <class V, int N>
-struct Chunk {
-  using T = simd::Scalar<V>;
-  static constexpr int kStep = simd::kSize<V>, kWidth = N * kStep;
-
-  static HOPGT_INLINE V load(const T* from, int i) { return simd::load<V>(from + i * kStep); }
-  static HOPGT_INLINE void add(T* to, int i, V value) { simd::add_to(to + i * kStep, value); }
-
-  static HOPGT_INLINE Chunk load(const T* from) {
-    Chunk chunk;
-    for (int i = 0; i < N; ++i) chunk[i] = load(from, i);
-    return chunk;
-  }
-  HOPGT_INLINE void add_to(T* to) const {
-    for (int i = 0; i < N; ++i) add(to, i, vectors[i]);
-  }
-  HOPGT_INLINE V& operator[](int i) { return vectors[i]; }
-  HOPGT_INLINE V operator[](int i) const { return vectors[i]; }
-
-  V vectors[N];
-};
-
-// Covers `width` channels with chunks of falling powers of two: body<V, N>(first channel).
-template <class T, int N, int Lanes = simd::kLanes<T>, class Body>
-HOPGT_INLINE void for_each_chunk(int64_t width, Body body, int64_t channel = 0) {
-  for (; width - channel >= N * Lanes; channel += N * Lanes) {
-    body.template operator()<simd::Vec<T, Lanes>, N>(channel);
-  }
-  if constexpr (N > 1) {
-    for_each_chunk<T, N / 2, Lanes>(width, body, channel);
-  } else if constexpr (Lanes > 1) {
-    for_each_chunk<T, 1, Lanes / 2>(width, body, channel);
-  }
-}
-
-// One head's channels, from some channel on, of each row of a [rows, H, width] tensor.
-template <class T>
-struct Rows {
-  Rows(T* first, int64_t stride) : first(first), stride(stride) {}
-  Rows(const View& view, int64_t head, int64_t channel) : Rows(nullptr, 0) {
-    if (!view) return;
-    first = view.at<T>() + head * view.stride[view.rank - 2] + channel;
-    stride = view.rank == 4 ? view.shape[2] * view.shape[3] : view.stride[0];
-  }
-  explicit operator bool() const { return first; }
-  HOPGT_INLINE T* operator[](int64_t row) const { return first + row * stride; }
-
-  T* first;
-  int64_t stride;
-};
 
 // The sum of each vector's lanes, by a transpose that shares the shuffles.
 template <class V>
@@ -80,17 +27,6 @@ HOPGT_INLINE auto sum_each(const V (&x)[kGroup]) {
     return simd::fold<4>(shuffle<front>(first, second) + shuffle<back>(first, second),
                          [](auto a, auto b) { return a + b; });
   }
-}
-
-// q plus the segment's type embedding.
-template <class C, class T>
-HOPGT_INLINE C load_query(const Rows<T>& q, const Rows<T>& type_emb, const Segment& segment) {
-  C query = C::load(q[segment.row]);
-  if (type_emb) {
-    for (int i = 0; i < C::kWidth / C::kStep; ++i)
-      query[i] += C::load(type_emb[segment.type_pair], i);
-  }
-  return query;
 }
 
 // Backward calls the same compiled code as forward, and so sees the same bits.

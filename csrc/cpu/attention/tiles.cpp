@@ -12,6 +12,9 @@ namespace {
 
 constexpr int kListTile = 256;     // Scattered rows of k, v and their gradients must fit in L2.
 constexpr int kBitmapBatch = 512;  // Sets that share one sweep over the columns.
+// Of 64 columns: where a block and a tile take the same time, measured at width 64.
+constexpr int kMinBlockMembers = simd::kBytes == 64 ? 18 : 26;
+constexpr size_t kMinBlockRows = 8;  // Fewer do not repay transposing the columns.
 
 constexpr auto kBitPositions = [] {
   std::array<std::array<int32_t, 8>, 256> table{};
@@ -49,8 +52,7 @@ HOPGT_INLINE int32_t* decode(uint64_t bits, int32_t first, int32_t* out) {
 
 class Tiler {
  public:
-  Tiler(const Attention& problem, const Plan& plan, int owner,
-        const std::function<void(const Tile&)>& visit)
+  Tiler(const Attention& problem, const Plan& plan, int owner, const Visitor& visit)
       : sets_(problem.sets),
         labels_(problem.labels),
         plan_(plan),
@@ -91,6 +93,7 @@ class Tiler {
     int64_t set, row;
     const uint64_t* words;
     int64_t begin, end;
+    uint32_t in_blocks = 0;  // A bit for each word of the current stripe that a block has taken.
   };
 
   template <bool Edges>
@@ -116,18 +119,43 @@ class Tiler {
     const int64_t stripe_words = int64_t{1} << (plan_.stripe_shift - 6);
     for (int64_t first = 0; first < sets_.bitmaps.shape[1]; first += stripe_words) {
       if (owner_ != kAnyOwner && plan_.owner(64 * first) != owner_) continue;
-      for (const Bitmap& bitmap : std::span(bitmaps_, num_bitmaps_)) {
+      for (int64_t word = first; word < first + stripe_words; ++word)
+        offer_block(word, word - first);
+      for (Bitmap& bitmap : std::span(bitmaps_, num_bitmaps_)) {
+        const uint32_t in_blocks = std::exchange(bitmap.in_blocks, 0);
         int32_t *const start = plain_.member + plain_.size, *out = start;
         const int64_t end = std::min(first + stripe_words, bitmap.end);
         __builtin_prefetch(bitmap.words + first + 8);
         for (int64_t word = std::max(first, bitmap.begin); word < end; ++word) {
-          if (bitmap.words[word])
+          if (bitmap.words[word] && !(in_blocks >> (word - first) & 1))
             out = decode(bitmap.words[word], static_cast<int32_t>(64 * word), out);
         }
         add_segments(plain_, bitmap.set, bitmap.row, static_cast<int>(out - start), Tile::kFull);
       }
     }
     num_bitmaps_ = 0;
+  }
+
+  void offer_block(int64_t word, int64_t word_in_stripe) {
+    const int64_t first = Block::kColumns * word;
+    if (plan_.block_rows.empty() || first + Block::kColumns > plan_.num_nodes) return;
+    const int64_t type = node_type_ ? node_type_[first] : 0;
+    if (node_type_ && std::count(node_type_ + first, node_type_ + first + Block::kColumns, type) <
+                          Block::kColumns)
+      return;
+    size_t rows = 0;
+    for (Bitmap& bitmap : std::span(bitmaps_, num_bitmaps_)) {
+      const int64_t row_type = node_type_ ? *labels_.row_type.at<int64_t>(bitmap.row) : 0;
+      block_rows_[rows] = {bitmap.set, bitmap.row, row_type * num_types_ + type,
+                           bitmap.words[word]};
+      block_bitmaps_[rows] = &bitmap;
+      rows += (std::popcount(bitmap.words[word]) >= kMinBlockMembers) & (word >= bitmap.begin) &
+              (word < bitmap.end) & plan_.block_rows[bitmap.row];
+    }
+    if (rows < kMinBlockRows || !visit_.block({first, {block_rows_, rows}})) return;
+    for (Bitmap* bitmap : std::span(block_bitmaps_, rows))
+      bitmap->in_blocks |= 1u << word_in_stripe;
+    check_interrupt();
   }
 
   // Adopts the `count` ascending members just written past the tile's end, a node type at a time.
@@ -185,7 +213,7 @@ class Tiler {
       }
     }
     if (++flushed_ % 64 == 0) check_interrupt();
-    visit_(tile);
+    visit_.tile(tile);
     tile.size = tile.num_segments = 0;
   }
 
@@ -193,7 +221,7 @@ class Tiler {
   const AttentionLabels& labels_;
   const Plan& plan_;
   const int owner_;
-  const std::function<void(const Tile&)>& visit_;
+  const Visitor& visit_;
   const int64_t* node_type_;
   const int64_t num_types_;
   const bool needs_edges_;
@@ -201,14 +229,16 @@ class Tiler {
   int num_bitmaps_ = 0;
   Tile plain_, direct_;
   Bitmap bitmaps_[kBitmapBatch];
+  BlockRow block_rows_[kBitmapBatch];
+  Bitmap* block_bitmaps_[kBitmapBatch];
   int32_t other_members_[1 << kMaxStripeShift];
   int64_t other_edges_[kListTile];
 };
 
 }  // namespace
 
-void for_each_tile(const Attention& problem, const Plan& plan, int part, int owner,
-                   const std::function<void(const Tile&)>& visit) {
+void visit_pairs(const Attention& problem, const Plan& plan, int part, int owner,
+                 const Visitor& visit) {
   std::make_unique<Tiler>(problem, plan, owner, visit)->run(plan.cuts[part], plan.cuts[part + 1]);
 }
 

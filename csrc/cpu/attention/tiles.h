@@ -1,4 +1,5 @@
-// Turns lists and bitmaps into tiles of pairs, the one form that the arithmetic reads.
+// Turns lists and bitmaps into what the arithmetic reads: tiles, which list their pairs, and
+// blocks, where so many pairs are present that it is faster to compute the absent ones too.
 #pragma once
 
 #include <functional>
@@ -37,10 +38,43 @@ struct Tile {
   int64_t edge_row[kCapacity];
 };
 
+struct BlockRow {
+  int64_t set, row, type_pair;
+  uint64_t members;
+};
+
+// 64 consecutive nodes of one type, and sets that hold many of them.
+struct Block {
+  static constexpr int kColumns = 64;
+
+  int64_t first_column;
+  std::span<const BlockRow> rows;
+};
+
+struct Visitor {
+  std::function<void(const Tile&)> tile;
+  std::function<bool(const Block&)> block;  // On false, the block's pairs come as tiles.
+};
+
 constexpr int kAnyOwner = -1;
 
 // Visits the pairs of one part of the plan whose members belong to `owner`.
-void for_each_tile(const Attention& problem, const Plan& plan, int part, int owner,
-                   const std::function<void(const Tile&)>& visit);
+void visit_pairs(const Attention& problem, const Plan& plan, int part, int owner,
+                 const Visitor& visit);
+
+// The same, with the two kernels that add to `result`. Only float32 has blocks.
+template <class T, template <class> class TileKernel, class BlockKernel>
+void visit_pairs(const Attention& problem, const Plan& plan, int part, int owner, auto& result) {
+  const auto tiles = std::make_unique<TileKernel<T>>(problem, result);
+  std::unique_ptr<BlockKernel> blocks;
+  const auto add_block = [&](const Block& block) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (!blocks) blocks = std::make_unique<BlockKernel>(problem, result);
+      return blocks->add(block);
+    }
+    return false;
+  };
+  visit_pairs(problem, plan, part, owner, {[&](const Tile& tile) { tiles->add(tile); }, add_block});
+}
 
 }  // namespace hopgt

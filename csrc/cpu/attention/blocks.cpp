@@ -1,0 +1,82 @@
+#include "cpu/attention/blocks.h"
+
+namespace hopgt::blocks {
+
+Scores::Scores(const Attention& problem)
+    : negated_query(kRows, problem.inputs.k.shape[2]),
+      score(kRows, kColumns),
+      problem_(problem),
+      keys_(problem.inputs.k.shape[2], kColumns) {}
+
+bool Scores::is_finite(const Block& block) const {
+  constexpr uint32_t kExponent = 0x7F800000;
+  uint32_t highest = 0;
+  for (const View* tensor : {&problem_.inputs.k, &problem_.inputs.v}) {
+    for (int column = 0; column < kColumns; ++column) {
+      for (int64_t head = 0; head < tensor->shape[1]; ++head) {
+        for (const float x :
+             std::span(tensor->at<float>(block.first_column + column, head), tensor->shape[2])) {
+          highest = std::max(highest, std::bit_cast<uint32_t>(x) & kExponent);
+        }
+      }
+    }
+  }
+  return highest != kExponent;
+}
+
+void Scores::select(const Block& block, int64_t head) {
+  first_column_ = block.first_column;
+  head_ = head;
+  transpose(problem_.inputs.k, keys_);
+}
+
+void Scores::transpose(const View& tensor, Matrix& out) const {
+  const Rows<float> from = columns(tensor), to(out.first, kColumns);
+  for_each_chunk<float, 1>(tensor.shape[2], [&]<class V, int>(int64_t channel) {
+    constexpr int kSize = simd::kSize<V>;
+    for (int column = 0; column < kColumns; column += kSize) {
+      V square[kSize];
+      for (int i = 0; i < kSize; ++i) square[i] = simd::load<V>(from[column + i] + channel);
+      if constexpr (kSize >= 4) simd::transpose(square);
+      if constexpr (kSize == 2)
+        square[0][1] = std::exchange(square[1], V{square[0][1], square[1][1]})[0];
+      for (int i = 0; i < kSize; ++i) simd::store(to[channel + i] + column, square[i]);
+    }
+  });
+}
+
+void Scores::compute(std::span<const BlockRow> rows) {
+  const AttentionInputs& in = problem_.inputs;
+  const float* att = in.att.at<float>(head_);
+  const int count = static_cast<int>(rows.size());
+  float of_query[kRows] = {};
+  for_each_chunk<float, 4>(in.q.shape[2], [&]<class V, int N>(int64_t channel) {
+    using C = Chunk<V, N>;
+    const Rows<float> q(in.q, head_, channel), type_emb(in.type_emb, head_, channel);
+    for (int row = 0; row < count; ++row) {
+      C query = load_query<C>(q, type_emb, rows[row]);
+      V sum{};
+      for (int i = 0; i < N; ++i) {
+        sum += C::load(att + channel, i) * query[i];
+        query[i] = -query[i];
+      }
+      query.store(negated_query[row] + channel);
+      of_query[row] += simd::reduce_sum(sum);
+    }
+  });
+  const auto term = [att](int64_t channel, float negated, Vector key) {
+    return att[channel] * simd::max(simd::splat<Vector>(negated), key);
+  };
+  product_by_column(count, negated_query, keys_, term, score);
+  for (int row = 0; row < count; ++row) {
+    float* scores = score[row];
+    const BlockRow current = rows[row];
+    for (int column = 0; column < kColumns; column += kLanes) {
+      const Vector sum = simd::load<Vector>(scores + column) + of_query[row];
+      simd::store(scores + column,
+                  is_member(current, column) ? sum : simd::splat<Vector>(-INFINITY));
+    }
+  }
+}
+
+}  // namespace hopgt::blocks

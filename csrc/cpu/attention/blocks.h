@@ -1,0 +1,142 @@
+// What a block's forward and backward share. Blocks are dense products that stay in registers, and
+// cost about a third as much per pair as tiles do.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "cpu/attention/chunks.h"
+#include "cpu/attention/tiles.h"
+#include "cpu/sequences/vectors.h"
+#include "random.h"
+
+namespace hopgt::blocks {
+
+using Vector = simd::Vec<float>;
+constexpr int kColumns = Block::kColumns, kLanes = simd::kLanes<float>;
+constexpr int kRows = 32;                       // Of a block at a time, so that all fits in L1.
+constexpr int kVectors = simd::kRegisters / 8;  // In a row of accumulators.
+
+void for_each_batch(const Block& block, auto visit) {
+  for (size_t first = 0; first < block.rows.size(); first += kRows) {
+    visit(block.rows.subspan(first, std::min<size_t>(kRows, block.rows.size() - first)));
+  }
+}
+
+// A zeroed, contiguous matrix that starts on a cache line.
+class Matrix : public Rows<float> {
+ public:
+  Matrix(int64_t rows, int64_t columns) : Rows(nullptr, columns), lines_(rows * columns / 16 + 1) {
+    first = lines_.data()->values;
+  }
+  void clear(int64_t first_row, int64_t end_row) {
+    std::fill((*this)[first_row], (*this)[end_row], 0.0f);
+  }
+
+ private:
+  struct alignas(64) Line {
+    float values[16];
+  };
+  std::vector<Line> lines_;
+};
+
+// For each row r of one chunk: finish(r, channel, Σ_t term(t, left(r, t), right[t])).
+template <class Left, class Term, class Finish>
+HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right, int64_t channel,
+                          auto chunk, Term term, Finish finish) {
+  using C = decltype(chunk);
+  constexpr int N = C::kWidth / C::kStep, R = N == 1 ? 8 : 4;
+  for (int first = 0; first < rows; first += R) {
+    C sums[R] = {};
+    for (int64_t t = 0; t < depth; ++t) {
+      const C b = C::load(right[t] + channel);
+#pragma GCC unroll 8
+      for (int r = 0; r < R; ++r) {
+        const float a = left(first + r, t);
+#pragma GCC unroll 4
+        for (int i = 0; i < N; ++i) sums[r][i] += term(t, a, b[i]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < R; ++r) {
+      if (first + r < rows) finish(first + r, channel, sums[r]);
+    }
+  }
+}
+
+// A product whose lanes are the block's columns, stored to out [rows, kColumns].
+template <class Term>
+HOPGT_INLINE void product_by_column(int rows, const Matrix& left, const Matrix& transposed,
+                                    Term term, Matrix& out) {
+  using C = Chunk<Vector, kVectors>;
+  const Rows<float> a = left, to(out.first, kColumns);
+  for (int column = 0; column < kColumns; column += C::kWidth) {
+    product(
+        rows, a.stride, [a](int row, int64_t t) { return a[row][t]; }, {transposed.first, kColumns},
+        column, C{}, term,
+        [to](int row, int64_t column, const C& sum) { sum.store(to[row] + column); });
+  }
+}
+
+// A matrix product whose lanes are channels, added to out(row).
+template <class Left, class Out>
+HOPGT_INLINE void add_product(int rows, int64_t depth, Left left, Rows<float> right, int64_t width,
+                              Out out) {
+  for_each_chunk<float, kVectors>(
+      width, [&]<class V, int N>(int64_t channel) __attribute__((noinline)) {
+        product(
+            rows, depth, left, right, channel, Chunk<V, N>{},
+            [](int64_t, float a, V b) { return a * b; },
+            [&](int row, int64_t channel, const Chunk<V, N>& sum) {
+              sum.add_to(out(row) + channel);
+            });
+      });
+}
+
+// Whether each column of the vector that starts at `column` is a member.
+HOPGT_INLINE auto is_member(const BlockRow& row, int column) {
+  using Bits = simd::Vec<int32_t>;
+  return ((simd::splat<Bits>(1) << simd::iota<Bits>()) &
+          static_cast<int32_t>(row.members >> column)) != 0;
+}
+
+class Scores {
+ public:
+  explicit Scores(const Attention& problem);
+
+  // A zero weight does not hide inf or NaN, so blocks with those are left to tiles.
+  bool is_finite(const Block& block) const;
+
+  void select(const Block& block, int64_t head);
+
+  // Fills `negated_query` and `score` for up to kRows rows, with -inf for non-members.
+  void compute(std::span<const BlockRow> rows);
+
+  // What dropout multiplies the weights from `column` on by.
+  HOPGT_INLINE Vector dropout_factor(const BlockRow& row, int column) const {
+    using Bits = simd::Vec<uint32_t>;
+    const uint32_t stream = random_stream(*problem_.labels.seed.at<int64_t>(), row.row, head_);
+    const Bits bits =
+        random_bits(stream, simd::iota<Bits>() + static_cast<uint32_t>(first_column_ + column));
+    return bits >= problem_.settings.drop_below ? simd::splat<Vector>(problem_.settings.kept_scale)
+                                                : Vector{};
+  }
+
+  // The selected head of the block's rows of a [N, H, width] tensor.
+  Rows<float> columns(const View& tensor) const {
+    return {tensor.at<float>(first_column_, head_), tensor.stride[0]};
+  }
+
+  // Writes those as out [width, kColumns].
+  void transpose(const View& tensor, Matrix& out) const;
+
+  Matrix negated_query, score;
+
+ private:
+  const Attention& problem_;
+  int64_t first_column_ = 0, head_ = 0;
+  Matrix keys_;
+};
+
+}  // namespace hopgt::blocks

@@ -1,0 +1,89 @@
+// Where one part of the plan adds its gradients.
+#pragma once
+
+#include <utility>
+
+#include "cpu/attention/chunks.h"
+#include "cpu/attention/plan.h"
+
+namespace hopgt {
+
+// One part's gradient of a table that all pairs share. Millions of terms would drift in float32,
+// so recent ones are moved into float64 from time to time.
+template <class T>
+class SharedGradient {
+ public:
+  explicit SharedGradient(const View& grad)
+      : grad_(grad), recent_(grad.numel()), total_(grad.numel()) {}
+
+  Rows<T> rows(int64_t head, int64_t channel) {
+    View view = grad_;
+    view.pointer = recent_.data();
+    return {view, head, channel};
+  }
+
+  void count_pairs(int64_t pairs, int64_t channels) {
+    pending_ += pairs;
+    if (pending_ > 4096 && pending_ * channels > 8 * std::ssize(total_)) settle();
+  }
+
+  void add_to_output() {
+    settle();
+    for (size_t i = 0; i < total_.size(); ++i) grad_.at<T>()[i] += static_cast<T>(total_[i]);
+  }
+
+ private:
+  void settle() {
+    for (size_t i = 0; i < total_.size(); ++i) total_[i] += std::exchange(recent_[i], T{0});
+    pending_ = 0;
+  }
+
+  View grad_;
+  std::vector<T> recent_;
+  std::vector<double> total_;
+  int64_t pending_ = 0;
+};
+
+struct Saved {
+  View z, softmax, dz;
+};
+
+template <class T>
+class alignas(64) PartGradients {
+ public:
+  PartGradients(const Attention& problem, const Plan& plan, int part, const Saved& saved,
+                const AttentionInputs& all)
+      : saved(saved),
+        all(all),
+        att(all.att),
+        type_emb(all.type_emb),
+        edge_table(problem.labels.edge_type ? all.edge_emb : View{}),
+        borrowed_row_(part ? plan.cuts[part].set / plan.sets_per_row : -1),
+        borrowed_q_(all.att.numel()) {}
+
+  T* q(int64_t row, int64_t head) {
+    return row == borrowed_row_ ? borrowed_q_.data() + head * all.q.shape[2]
+                                : all.q.at<T>(row, head);
+  }
+
+  void count_pairs(int64_t pairs) {
+    for (auto* table : {&att, &type_emb, &edge_table})
+      table->count_pairs(pairs, std::ssize(borrowed_q_));
+  }
+
+  void merge() {
+    for (auto* table : {&att, &type_emb, &edge_table}) table->add_to_output();
+    if (borrowed_row_ < 0) return;
+    for (size_t i = 0; i < borrowed_q_.size(); ++i) all.q.at<T>(borrowed_row_)[i] += borrowed_q_[i];
+  }
+
+  const Saved& saved;
+  const AttentionInputs& all;
+  SharedGradient<T> att, type_emb, edge_table;
+
+ private:
+  const int64_t borrowed_row_;  // An earlier part may have pairs of this row too.
+  std::vector<T> borrowed_q_;
+};
+
+}  // namespace hopgt
