@@ -45,6 +45,7 @@ py::list instruction_sets() {
 void bind(py::module_& module) {
   module.def("instruction_sets", &instruction_sets);
   def_kernel(module, "group_edges", &group_edges);
+  py::class_<Trail>(module, "Trail", py::module_local());
   def_kernel(module, "count_hops", &count_hops);
   def_kernel(module, "fill_hops", &fill_hops);
   def_kernel(module, "fill_relations", &fill_relations);

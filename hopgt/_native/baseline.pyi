@@ -3,13 +3,22 @@ from torch import Tensor
 # Records are tuples in the order of the C++ struct's fields.
 Record = tuple[object, ...]
 
+class Trail: ...
+
 def instruction_sets() -> list[str]: ...
 def group_edges(edge_index: Tensor, grouped: Record, threads: int, /) -> None: ...
 def count_hops(
     graph: Record, targets: Tensor, keep: int, counts: Tensor, threads: int, /
-) -> None: ...
+) -> Trail: ...
 def fill_hops(
-    graph: Record, targets: Tensor, keep: int, seed: int, sets: Record, threads: int, /
+    graph: Record,
+    targets: Tensor,
+    trail: Trail,
+    keep: int,
+    seed: int,
+    sets: Record,
+    threads: int,
+    /,
 ) -> None: ...
 def fill_relations(
     graph: Record,

@@ -124,12 +124,16 @@ class _CpuSearch:
 
     def count(self, targets: Tensor) -> Tensor:
         counts = targets.new_zeros(len(targets), self.num_hops + 1)
-        _native.cpu.count_hops(self.graph, targets, self.keep, counts, torch.get_num_threads())
+        threads = torch.get_num_threads()
+        self.trail = _native.cpu.count_hops(self.graph, targets, self.keep, counts, threads)
         return counts
 
     def fill(self, targets: Tensor, stored: sets.Sets, relations: Tensor | None) -> None:
+        """`targets` must be those that were counted last."""
         threads = torch.get_num_threads()
-        _native.cpu.fill_hops(self.graph, targets, self.keep, self.seed, stored, threads)
+        _native.cpu.fill_hops(
+            self.graph, targets, self.trail, self.keep, self.seed, stored, threads
+        )
         if relations is not None and len(relations):
             _native.cpu.fill_relations(
                 self.graph, self.edge_type, targets, stored, relations, threads

@@ -8,7 +8,7 @@
 
 #include "cpu/attention/chunks.h"
 #include "cpu/attention/tiles.h"
-#include "cpu/sequences/vectors.h"
+#include "cpu/sequences/shuffles.h"
 #include "random.h"
 
 namespace hopgt::blocks {

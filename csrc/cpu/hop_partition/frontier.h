@@ -33,7 +33,7 @@ HOPGT_INLINE void transpose_bits(const Bits* from, Bits* to) {
   }
 }
 
-// Calls pair(row, node) for each set bit, with `row` counted from the batch's first.
+// Calls pair(row, node) for each set bit, with `row` counted within the batch.
 template <int Words, class Pair>
 HOPGT_INLINE void for_each_pair(const Frontier<Words>& frontier, Pair pair) {
   for (const int32_t node : frontier.nodes) {
@@ -42,6 +42,45 @@ HOPGT_INLINE void for_each_pair(const Frontier<Words>& frontier, Pair pair) {
         pair(64 * word + std::countr_zero(bits), node);
       }
     }
+  }
+}
+
+// Adds each target's number of nodes to `sizes`. A vector of byte counters takes a word at once.
+template <int Words>
+void count_pairs(const Frontier<Words>& frontier, int32_t* sizes) {
+  using Bytes = simd::Vec<uint64_t>;
+  constexpr int kLanes = simd::kLanes<uint64_t>, kVectors = 8 / kLanes;
+  for (size_t first = 0; first < frontier.nodes.size(); first += 255) {
+    const auto nodes =
+        frontier.nodes.subspan(first, std::min<size_t>(255, frontier.nodes.size() - first));
+    for (int word = 0; word < Words; ++word) {
+      Bytes counters[kVectors] = {};  // Byte b of lane l counts bit 8 b + l.
+      for (const int32_t node : nodes) {
+        const Bytes bits = simd::splat<Bytes>(frontier.reached_by[node][word]);
+        for (int i = 0; i < kVectors; ++i)
+          counters[i] += bits >> (simd::iota<Bytes>() + i * kLanes) & 0x0101010101010101;
+      }
+      uint8_t bytes[8][8];
+      std::memcpy(bytes, counters, sizeof bytes);
+      for (int bit = 0; bit < 64; ++bit) sizes[64 * word + bit] += bytes[bit % 8][bit / 8];
+    }
+  }
+}
+
+// A frontier of at most 64 targets, with one word for each of its nodes only.
+struct PackedFrontier {
+  std::span<const int64_t> rows;
+  int64_t hop;
+  std::span<const int32_t> nodes;
+  const uint64_t* reached_by;
+};
+
+template <class Pair>
+HOPGT_INLINE void for_each_pair(const PackedFrontier& frontier, Pair pair) {
+  for (size_t index = 0; index < frontier.nodes.size(); ++index) {
+    const int32_t node = frontier.nodes[index];
+    for (uint64_t bits = frontier.reached_by[index]; bits; bits &= bits - 1)
+      pair(std::countr_zero(bits), node);
   }
 }
 
@@ -71,7 +110,7 @@ HOPGT_INLINE void for_each_line(const Frontier<Words>& frontier, int64_t num_nod
     for (int block = 0; block < count; ++block) {
       transpose_bits(frontier.reached_by + 64 * (first + block), transposed[block]);
     }
-    for (int row = 0; row < frontier.rows; ++row) {
+    for (int row = 0; row < std::ssize(frontier.rows); ++row) {
       uint64_t words[kBlocksAtOnce];
       for (int block = 0; block < kBlocksAtOnce; ++block) {
         words[block] = transposed[block][row % 64][row / 64];

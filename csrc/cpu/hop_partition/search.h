@@ -36,7 +36,8 @@ using TargetBits = simd::Vec<uint64_t, Words>;
 // The nodes at one distance from a batch of targets.
 template <int Words>
 struct Frontier {
-  int64_t first_row, rows, hop;
+  std::span<const int64_t> rows;  // The row of `targets` that each bit stands for.
+  int64_t hop;
   std::span<const int32_t> nodes;
   const TargetBits<Words>* reached_by;  // For every node, padded to a multiple of 64.
   bool is_large;                        // Worth a sweep over all nodes.
@@ -66,11 +67,11 @@ class Search {
   // Calls visit(frontier) for hops 0 to `num_hops`, while they are not empty. `ordered` asks for
   // ascending nodes.
   template <class Visit>
-  void run(const int64_t* targets, int64_t first_row, int64_t rows, int64_t num_hops, bool ordered,
+  void run(const int64_t* targets, std::span<const int64_t> rows, int64_t num_hops, bool ordered,
            Visit&& visit) {
     int64_t found = 0;
-    for (int64_t row = 0; row < rows; ++row) {
-      const int64_t target = targets[first_row + row];
+    for (size_t row = 0; row < rows.size(); ++row) {
+      const int64_t target = targets[rows[row]];
       if (!simd::any(next_[target])) found_[found++] = static_cast<int32_t>(target);
       next_[target][row / 64] |= uint64_t{1} << row % 64;
     }
@@ -79,8 +80,7 @@ class Search {
       const int64_t size = swept ? settle_all() : settle(found, ordered);
       std::swap(current_, next_);
       const std::span<const int32_t> nodes(nodes_.data(), size);
-      if (size)
-        visit(Frontier<Words>{first_row, rows, hop, nodes, current_.data(), size * 8 > num_nodes_});
+      if (size) visit(Frontier<Words>{rows, hop, nodes, current_.data(), size * 8 > num_nodes_});
       if (hop == num_hops || size == 0) {
         for (const int32_t node : nodes) current_[node] = Bits{};
         break;
@@ -180,5 +180,7 @@ class Search {
   ZeroedArray<uint64_t> marks_;
   ZeroedArray<int32_t> marked_blocks_;
 };
+
+using WideSearch = Search<simd::kLanes<uint64_t>>;
 
 }  // namespace hopgt

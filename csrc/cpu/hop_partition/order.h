@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "sets.h"
+
+namespace hopgt {
+
+// The rows of `targets`, arranged so that each 64 lie close together in the graph and so share most
+// of their search.
+std::vector<int64_t> rows_by_locality(const InEdges& graph, const View& targets);
+
+}  // namespace hopgt
