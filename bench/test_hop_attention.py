@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import hopgt
+from bench.floor import Work
 from tests import graphs
 from tests.attention_cases import make_inputs
-from tests.support import ROOT, assert_close
+from tests.support import ROOT, TOLERANCE, assert_close
 
 
 @cache
@@ -82,6 +83,40 @@ def test_attention(measure, name, rows, heads, width, contender):
     exact = forward_and_backward(ours(hops), [x.double() for x in inputs], upstream.double())
     for result, expected in zip(results, exact, strict=True):
         assert_close(result, expected, 1e-5 if contender == "hopgt" else 1e-3)
+
+
+# (targets, heads, width, dtype). For all 4,057 targets, the peers' tensors would fill the device.
+GPU_CASES = [(256, 1, 64, torch.float32), (256, 4, 16, torch.float32), (256, 1, 64, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "width", "dtype", "contender"),
+    [(*case, contender) for case in GPU_CASES for contender in CONTENDERS]
+    + [(4057, 1, 64, torch.float32, "hopgt")],
+)
+def test_attention_on_a_gpu(measure, gpu, rows, heads, width, dtype, contender):
+    torch.manual_seed(0)
+    targets = torch.randperm(4057)[:rows]
+    hops = hopgt.hop_partition(graphs.bibliography(), 4, num_nodes=26_128, targets=targets)
+    inputs = make_inputs(rows, hops.num_nodes, heads, width, width).values()
+    inputs = [x.to(gpu, dtype).requires_grad_() for x in inputs]
+    upstream = torch.randn(rows, 5, heads, width).to(gpu, dtype)
+    torch.compiler.reset()
+    attend = CONTENDERS[contender](hops.to(gpu))
+    # For each channel of a pair: an add and an FMA in each direction, two adds for dq and dk, and
+    # a term of three matrix products.
+    terms = int(hops.counts.sum()) * heads * width
+    nbytes = 2 * (hops.nbytes + upstream.nbytes + sum(x.nbytes for x in inputs))
+    results = measure(
+        f"hop_attention on a GPU, bibliography, {rows} targets, {heads} x {width}, {dtype}",
+        contender,
+        lambda: forward_and_backward(attend, inputs, upstream),
+        Work(nbytes, 8 * terms, 6 * terms),
+    )
+    *inputs_64, upstream_64 = (x.cpu().double() for x in (*inputs, upstream))
+    exact = forward_and_backward(ours(hops), inputs_64, upstream_64)
+    for result, expected in zip(results, exact, strict=True):
+        assert_close(result, expected, TOLERANCE[dtype] * (1 if contender == "hopgt" else 30))
 
 
 MEMORY_PROBE = """

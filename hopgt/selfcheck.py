@@ -14,7 +14,7 @@ from torch import Tensor
 import hopgt
 from hopgt import _native
 from hopgt.ops import gpu
-from hopgt.ops.backend import CUDA_OPERATORS, TRITON_OPERATORS, Backend
+from hopgt.ops.backend import CUDA_OPERATORS, OLDEST_TRITON, TRITON_OPERATORS, Backend, has_triton
 
 TOLERANCE = 1e-5  # On ‖out − ref‖ / ‖ref‖, against float64. Integers must be equal.
 
@@ -151,7 +151,7 @@ def back_ends() -> Iterator[Kernels]:
     for name in _native.INSTRUCTION_SETS:
         default = " (default)" if name == _native.INSTRUCTION_SETS[-1] else ""
         yield Kernels(f"C++, {name}{default}", list(CASES), cpu, instruction_set=name)
-    no_triton = None if find_spec("triton") else "Triton is not installed"
+    no_triton = None if has_triton() else f"it needs Triton {OLDEST_TRITON} or later"
     if os.environ.get("TRITON_INTERPRET") == "1":
         yield Kernels("Triton, interpreter", TRITON_OPERATORS, cpu, "triton", obstacle=no_triton)
     if not torch.cuda.is_available():

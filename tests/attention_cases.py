@@ -1,9 +1,17 @@
 """Inputs for the attention tests, and their comparison with the reference."""
 
+import os
+
 import torch
 
 import hopgt
 from tests.support import TOLERANCE, assert_close
+
+
+def interpreted():
+    """Whether attention now runs in Triton's interpreter, which needs small cases."""
+    enabled = os.environ.get("TRITON_INTERPRET") == "1"
+    return enabled and hopgt.backend_for("hop_attention", "cpu") == "triton"
 
 
 def off_the_kink(*shape, offset=0.0):

@@ -3,7 +3,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 if not torch.cuda.is_available():  # Before anything imports Triton, as torch.compile does.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -24,6 +24,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CUDA_KERNELS = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each random example takes a second in Triton's interpreter, and a compilation on a GPU."""
+    for item in items:
+        if "[triton" in item.name and is_hypothesis_test(item.obj):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -53,13 +61,21 @@ def threads(request):
     torch.set_num_threads(before)
 
 
+@pytest.fixture
+def triton_device(monkeypatch):
+    """Runs a test on the Triton kernels: on a GPU, or else in the interpreter. Gives the device."""
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        import_module("tests.triton_interpreter").speed_up(monkeypatch)
+    with hopgt.use_backend("triton"):
+        yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 @pytest.fixture(params=[*_native.INSTRUCTION_SETS, pytest.param("triton", marks=pytest.mark.gpu)])
 def float_device(request, monkeypatch):
     """Runs a test of attention or the scan on each of their kernels. Gives the device to use."""
     if request.param == "triton":
-        pytest.importorskip("triton")
-        with hopgt.use_backend("triton"):
-            yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        yield request.getfixturevalue("triton_device")
     else:
         monkeypatch.setattr(_native, "cpu", import_module(f"hopgt._native.{request.param}"))
         yield torch.device("cpu")

@@ -7,11 +7,12 @@ import hopgt
 from hopgt import hop_attention, hop_partition
 from hopgt.checks import FLOAT_DTYPES
 from tests import graphs
-from tests.attention_cases import assert_equals_reference, make_inputs, with_gradients
+from tests.attention_cases import assert_equals_reference, interpreted, make_inputs, with_gradients
 from tests.support import assert_close, relative_error
 
 
-def make_case(nodes=150, rows=9, hops=3, degree=4, shape=(2, 8, 8), types=3, relations=4, **extra):
+def make_case(nodes=None, rows=9, hops=3, degree=4, shape=(2, 8, 8), types=3, relations=4, **extra):
+    nodes = nodes or (32 if interpreted() else 150)
     edge_index = graphs.random_edges(nodes, int(degree * nodes), skew=2)
     node_type = torch.randint(max(types, 1), [nodes])
     partition = hop_partition(
@@ -53,6 +54,8 @@ def test_random_cases_equal_reference(
     dropout,
 ):
     torch.manual_seed(seed)
+    if interpreted():
+        nodes, shape = nodes // 4 + 1, (min(shape[0], 2), *shape[1:])
     inputs, partition = make_case(
         nodes, rows, hops, degree, shape, types, relations, sorted_types=sorted_types
     )
@@ -68,7 +71,7 @@ def test_dtypes(float_device, dtype):
 
 @pytest.mark.parametrize("shape", [(1, 63, 65), (1, 64, 64), (8, 1, 1), (2, 100, 7), (1, 257, 130)])
 def test_widths(float_device, shape):
-    inputs, hops = make_case(nodes=70, rows=4, shape=shape)
+    inputs, hops = make_case(20 if interpreted() else 70, rows=4, shape=shape)
     assert_equals_reference("hop_attention", inputs, float_device, hops=hops)
 
 

@@ -6,14 +6,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
+from torch.torch_version import TorchVersion
 
 Backend = Literal["native", "triton", "reference"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+OLDEST_TRITON = "3.6"
 TRITON_OPERATORS = ("hop_attention", "edge_attention", "selective_scan")
 CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph")
 
@@ -70,12 +73,16 @@ def _resolve(name: str, device_type: str, forced: Backend | None) -> Backend:
         raise ValueError(
             f"{name}: the native back end needs CPU tensors, got {device_type} tensors"
         )
-    return "triton" if device_type == "cuda" and _has_triton() else _fall_back(device_type)
+    return "triton" if device_type == "cuda" and has_triton() else _fall_back(device_type)
 
 
 @cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
+def has_triton() -> bool:
+    """Whether a Triton that can compile the kernels is installed."""
+    return (
+        find_spec("triton") is not None
+        and TorchVersion(import_module("triton").__version__) >= OLDEST_TRITON
+    )
 
 
 @cache

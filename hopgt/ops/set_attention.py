@@ -1,5 +1,6 @@
 """The operator under hop and edge attention: a softmax-weighted sum over each of a grid of sets."""
 
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -77,11 +78,11 @@ _ARGUMENTS = (
 
 
 def _parse(arguments: tuple[Any, ...]) -> tuple[Problem, Any]:
-    *tensors, negative_slope, dropout, _backend = arguments
+    *tensors, negative_slope, dropout, backend = arguments
     kept_scale = 1 / (1 - dropout) if dropout < 1 else 0.0
     settings = Settings(negative_slope, min(dropout_threshold(dropout), 2**32 - 1), kept_scale)
     problem = Problem(Inputs(*tensors[:6]), Sets(*tensors[6:10]), Labels(*tensors[10:]), settings)
-    return problem, _Cpu
+    return problem, import_module("hopgt.kernels.attention") if backend == "triton" else _Cpu
 
 
 def _new_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
