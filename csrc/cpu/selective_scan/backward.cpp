@@ -195,9 +195,6 @@ struct Backward : ScanWorker<V, Item> {
 void selective_scan_backward(const ScanTensors& inputs, const View& cu_seqlens, bool softplus,
                              bool reverse, const View& grad_y, const View& grad_last_state,
                              const View& checkpoints, const ScanTensors& out, int threads) {
-  for (const View* output : {&out.u, &out.delta, &out.B, &out.C, &out.z, &out.initial_state}) {
-    prefer_huge_pages(*output);
-  }
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto sum = [&](const View& grad) {

@@ -81,7 +81,6 @@ struct Forward : ScanWorker<V, Item> {
 void selective_scan_forward(const ScanTensors& inputs, const View& cu_seqlens, bool softplus,
                             bool reverse, const View& y, const View& last_state,
                             const View& checkpoints, int threads) {
-  for (const View* output : {&y, &last_state, &checkpoints}) prefer_huge_pages(*output);
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto entered = [&](int64_t cut) {

@@ -3,10 +3,6 @@
 #include "cpu/sequences/formats.h"
 #include "cpu/sequences/shuffles.h"
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 namespace hopgt {
 namespace {
 
@@ -165,16 +161,6 @@ void store_matrix(Scalar<S>* to, const Window& window, const V* tile, int64_t st
 }
 
 }  // namespace
-
-void prefer_huge_pages([[maybe_unused]] const View& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
-  const auto first = reinterpret_cast<uintptr_t>(tensor.pointer),
-             begin = ceil_div(first, kPage) * kPage;
-  const uintptr_t end = (first + tensor.numel() * element_bytes(tensor)) / kPage * kPage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 template <class V>
 void load_tile(const View& tensor, const Window& window, V* tile, int64_t step) {

@@ -25,10 +25,6 @@ void load_tile(const View& tensor, const Window& window, V* tile, int64_t step =
 template <class V>
 void store_tile(const View& tensor, const Window& window, const V* tile, int64_t step = 1);
 
-// Asks Linux to back a large, dense output with huge pages, as NumPy does for its arrays. Faulting
-// in fresh memory 4 KB at a time can take as long as the scan that fills it.
-void prefer_huge_pages(const View& tensor);
-
 inline int element_bytes(const View& tensor) {
   return tensor.dtype == DType::kFloat32 ? 4 : tensor.dtype == DType::kFloat64 ? 8 : 2;
 }
