@@ -20,7 +20,7 @@ from hopgt.ops.selective_scan import ScanTensors
 
 WARP = 32
 # The interpreter's time goes by operations, whatever their size, so it takes more states at once.
-# On an H100, so many programs are about four waves of backward.
+# An H100 holds about a thousand programs of backward at a time.
 LANES, PROGRAMS = (4096, 1) if triton.knobs.runtime.interpret else (WARP, 4096)
 FEWEST_CHUNKS = 2  # In a span, so that the scratch of all spans stays about the size of `u`.
 

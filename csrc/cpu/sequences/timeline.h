@@ -9,7 +9,7 @@
 
 namespace hopgt {
 
-constexpr int kChunk = 32;
+constexpr int kChunk = 32;  // hopgt/ops/selective_scan.py sizes the checkpoints by it.
 
 // The steps [begin, end) of a chunk that belong to one sequence.
 struct Run {
