@@ -31,7 +31,15 @@ def test_dtypes(float_device, dtype):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 16, 65, 1), (33, 3, 2, 4), (27, 17, 5, 4), (1, 2, 67, 34), (0, 2, 3, 2), (2, 0, 3, 2), (2, 3, 0, 2)],
+    [
+        (1, 16, 65, 1),
+        (33, 3, 2, 4),
+        (27, 17, 5, 4),
+        (1, 2, 67, 34),
+        (0, 2, 3, 2),
+        (2, 0, 3, 2),
+        (2, 3, 0, 2),
+    ],
     ids=str,
 )
 def test_sizes(float_device, sizes, reverse):

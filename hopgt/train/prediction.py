@@ -59,7 +59,10 @@ def predict(
     run = run if isinstance(run, Run) else Run.load(run)
     if data is None or isinstance(data, str | Path):
         data = load_graph(data, directed=run.directed)
-    model, batch_size = run.model.eval(), run.training.batch_size if batch_size is None else batch_size
+    model, batch_size = (
+        run.model.eval(),
+        run.training.batch_size if batch_size is None else batch_size,
+    )
     Checks("predict").integer("batch_size", batch_size, lowest=1)
     graph = model.flatten(data)
     _check_complete(run, data)

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import hopgt
+from hopgt import _native, backend_for, use_backend
+from hopgt.ops import backend
+
+
+def test_a_choice_nests_and_stays_in_its_thread():
+    with use_backend("reference"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(backend_for, "knn", "cpu").result() == "native"
+        with use_backend("native"):
+            assert backend_for("knn", "cpu") == "native"
+        assert backend_for("knn", "cpu") == "reference"
+    assert backend_for("knn", "cpu") == "native"
+
+
+def test_triton_affects_attention_and_the_scan_only(monkeypatch):
+    with use_backend("triton"):
+        assert backend_for("hop_partition", "cpu") == "native"
+        assert backend_for("selective_scan", "cuda") == "triton"
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        with pytest.raises(ValueError, match="TRITON_INTERPRET"):
+            backend_for("hop_attention", "cpu")
+
+
+def test_other_devices_get_the_reference_with_one_warning():
+    backend._fall_back.cache_clear()
+    with pytest.warns(UserWarning, match="mps") as warnings:
+        assert {backend_for(name, "mps") for name in ("knn", "hop_attention")} == {"reference"}
+    assert len(warnings) == 1
+
+
+def test_unknown_names():
+    with pytest.raises(ValueError, match="'cuda'"), use_backend("cuda"):
+        pass
+    with pytest.raises(ValueError, match="'attention'"):
+        backend_for("attention", "cpu")
+
+
+def test_the_reference_runs_no_kernel(monkeypatch):
+    monkeypatch.setattr(_native, "cpu", None)
+    x = torch.ones(2, 1, 3)
+    with use_backend("reference"):
+        hops = hopgt.hop_partition(torch.tensor([[0], [1]]), 1)
+        assert hopgt.hop_attention(x, x, x, x[0], hops)[:, 1, 0, 0].tolist() == [0, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ldd")
+def test_no_module_links_torch():
+    modules = list(Path(_native.__file__).parent.glob("*.so"))
+    libraries = subprocess.check_output(["ldd", *modules], text=True)
+    assert "libstdc++" in libraries
+    assert "libtorch" not in libraries
+    assert "libc10" not in libraries
