@@ -124,12 +124,14 @@ import re, pathlib, torch, hopgt
 from tests import graphs
 
 def megabytes(field):
-    return int(re.search(field + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1e3
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(field + r":\\s+(\\d+)", status)[1]) * 1024 / 1e6
 
 def run(edge_index, targets, nodes):
     hops = hopgt.hop_partition(edge_index, 4, num_nodes=nodes, targets=targets)
     shapes = [(len(targets), 1, 64), (nodes, 1, 64), (nodes, 1, 64), (1, 64)]
-    hopgt.hop_attention(*[torch.randn(s, requires_grad=True) for s in shapes], hops).sum().backward()
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    hopgt.hop_attention(*inputs, hops).sum().backward()
 
 graph = graphs.real("dblp")
 run(graphs.grid(3), torch.arange(9), 9)  # Loads the parts of torch that are imported on first use.
