@@ -7,17 +7,18 @@ import sys
 
 import pytest
 
+from hopgt.cli import use_huge_pages
 from hopgt.data import generate_graph, read_tables
 from hopgt.models import H2Gormer
 from hopgt.train import Feed, Task, Trainer, TrainSettings, train
 from tests.support import ROOT, real_graph
 
-# Nodes, edges, the share of the authors that is labelled, and `max_per_hop`.
+# Nodes, edges, the share of the authors that is labelled, and settings.
 SIZES = {
-    "DBLP's size": (26_128, 239_566, 0.2, None),
-    "10 x DBLP": (261_280, 2_395_660, 0.2, None),
-    "10 x DBLP, sampled": (261_280, 2_395_660, 0.2, 32),
-    "a million nodes, sampled": (1_000_000, 10_000_000, 0.02, 32),
+    "DBLP's size": (26_128, 239_566, 0.2, {}),
+    "10 x DBLP": (261_280, 2_395_660, 0.2, {}),
+    # The largest batch that the defaults choose, which needs the most memory.
+    "a million nodes, sampled": (10**6, 10**7, 0.18, {"max_per_hop": 32, "batch_size": 16_384}),
 }
 
 
@@ -50,9 +51,9 @@ def test_time_and_peak_memory(benchmark, capsys, size):
 
 
 def train_one_epoch(size):
-    num_nodes, num_edges, share, max_per_hop = SIZES[size]
+    num_nodes, num_edges, share, settings = SIZES[size]
     data = generate_graph(num_nodes, num_edges, labelled_share=share)
-    metrics = train(data, hops=3, max_per_hop=max_per_hop, epochs=1, device="cpu").metrics
+    metrics = train(data, hops=3, epochs=1, device="cpu", **settings).metrics
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "train_targets": int(data["author"].train_mask.sum()),
@@ -63,4 +64,5 @@ def train_one_epoch(size):
 
 
 if __name__ == "__main__":
+    use_huge_pages()
     print(json.dumps(train_one_epoch(sys.argv[1])))

@@ -24,6 +24,7 @@ INPUT_ERRORS = (ValueError, OSError, FloatingPointError, ModuleNotFoundError)
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    use_huge_pages()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
@@ -37,6 +38,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say("interrupted")
         return 130
+
+
+def use_huge_pages() -> None:
+    """Spares large tensors most of their page faults. torch reads this at its first allocation."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _parser(argv: list[str]) -> argparse.ArgumentParser:

@@ -13,6 +13,9 @@ from hopgt.train.task import Task
 # Test targets come first: a sampled set depends on its row, and prediction plans them alone.
 _PLAN_ORDER = ("test", "val", "train")
 
+# A few hops from a batch reach much of most graphs, and then a step costs the same at any size.
+SMALLEST_BATCH, LARGEST_BATCH, STEPS_PER_EPOCH = 1024, 16384, 16
+
 
 class Step(NamedTuple):
     batch: Any
@@ -23,8 +26,10 @@ class Step(NamedTuple):
 class Feed:
     """Serves every model that has the settings of `model`, whatever its weights."""
 
-    def __init__(self, model: GraphModel, task: Task, batch_size: int) -> None:
-        self.model, self.task, self.batch_size = model, task, batch_size
+    def __init__(self, model: GraphModel, task: Task, batch_size: int | None = None) -> None:
+        share = -(-len(task.train.targets) // STEPS_PER_EPOCH)
+        self.batch_size = batch_size or min(max(share, SMALLEST_BATCH), LARGEST_BATCH)
+        self.model, self.task = model, task
         self.rank, self.ranks = ranks.rank(), ranks.count()
         owned = [getattr(task, split).targets[self.rank :: self.ranks] for split in _PLAN_ORDER]
         self.first_row = {

@@ -19,6 +19,7 @@ from hopgt.data.labels import LABEL_SEPARATOR
 from hopgt.models import Graph
 from hopgt.models.parts import is_hetero, node_ids
 from hopgt.models.schema import positions
+from hopgt.train.feed import SMALLEST_BATCH
 from hopgt.train.metrics import decide, scores
 from hopgt.train.run import Run
 from hopgt.train.storage import replacing
@@ -59,10 +60,8 @@ def predict(
     run = run if isinstance(run, Run) else Run.load(run)
     if data is None or isinstance(data, str | Path):
         data = load_graph(data, directed=run.directed)
-    model, batch_size = (
-        run.model.eval(),
-        run.training.batch_size if batch_size is None else batch_size,
-    )
+    model, trained_size = run.model.eval(), run.training.batch_size or SMALLEST_BATCH
+    batch_size = trained_size if batch_size is None else batch_size
     Checks("predict").integer("batch_size", batch_size, lowest=1)
     graph = model.flatten(data)
     _check_complete(run, data)
@@ -77,7 +76,7 @@ def predict(
     others = others[nodes.cpu()[others].argsort()]
     # Test nodes are planned as in training, so that sampled sets are the same too.
     groups = [test[rank :: run.num_ranks] for rank in range(run.num_ranks)]
-    groups += others.split(BATCHES_PER_PLAN * run.training.batch_size)
+    groups += others.split(BATCHES_PER_PLAN * trained_size)
 
     logits = torch.empty(len(ids), len(run.classes))
     embeddings = torch.empty(len(ids), model.settings.width)

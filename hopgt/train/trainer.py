@@ -23,7 +23,9 @@ from hopgt.train.metrics import calibrate, decide, scores, summed_loss
 class TrainSettings(Settings):
     epochs: int = setting(200, "most passes over the training targets", lowest=1)
     patience: int = setting(30, "stop after this many epochs without a better val loss", lowest=1)
-    batch_size: int = setting(1024, "most targets in a step, over all ranks", lowest=1)
+    batch_size: int | None = setting(
+        None, "most targets in a step, over all ranks; unset, 1,024 to 16,384", lowest=1
+    )
     lr: float = setting(5e-3, "Adam's learning rate")
     input_l2: float = setting(0.02, "L2 penalty on the feature weights, at 1,000 targets or fewer")
     weight_decay: float = setting(0.0, "decoupled decay of the other weights, as in AdamW")

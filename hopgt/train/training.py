@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,7 @@ def train(
                 return model_type(schema, len(task.classes), **chosen).to(device)
 
         feed = Feed(new_model(training.seed), task, training.batch_size)
+        training = replace(training, batch_size=feed.batch_size)
         checkpoint = saved = None
         if folder:
             stack.enter_context(storage.claimed(folder, overwrite))
