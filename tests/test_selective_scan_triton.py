@@ -94,8 +94,9 @@ def test_other_configurations_compile(architecture, options):
 
 @pytest.mark.slow
 def test_new_lengths_compile_nothing_new():
+    """Triton does specialise on whether a stride is a multiple of 16, so both lengths are."""
     first, second = (
         compile_launches(90, run_scan, MAMBA | {"transposed": True} | sizes)
-        for sizes in ({}, {"batch": 3, "length": 101})
+        for sizes in ({}, {"batch": 3, "length": 112})
     )
     assert {kernel.key for kernel in second} <= {kernel.key for kernel in first}
