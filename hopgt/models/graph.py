@@ -11,8 +11,8 @@ from hopgt.checks import Checks
 from hopgt.models.parts import NodeSet, read_parts
 from hopgt.models.scaling import apply_scaling
 from hopgt.models.schema import NodeType, Schema
-from hopgt.models.sparse_rows import SparseRows
 from hopgt.ops.group_edges import InEdges, group_edges
+from hopgt.ops.sparse_rows import SparseRows
 
 Targets = Tensor | str | tuple[str, Tensor] | None
 """Node numbers or a mask; a node type; a type with rows or a mask of it; or all nodes."""
@@ -43,6 +43,7 @@ class Graph:
     edge_type: Tensor  # int64 [E]
     batch: Tensor | None  # int64 [N]: each node's graph
     by_type: list[TypeInputs]
+    edge_attr: list[tuple[int, Any]]  # As in `Parts`. Read it through `edge_features`.
 
     @classmethod
     def of(cls, data: Any, schema: Schema, device: torch.device | str | None = None) -> "Graph":
@@ -74,7 +75,8 @@ class Graph:
                 degrees = _degrees(rows, kinds, len(x), max(len(schema.relations), 1))
                 by_type.append(TypeInputs(degrees, _known_rows(known, node_set, device)))
         batch = None if parts.batch is None else parts.batch.to(device)
-        return cls(schema, node_type, type_row, edge_index, edge_type, batch, by_type)
+        structure = node_type, type_row, edge_index, edge_type, batch
+        return cls(schema, *structure, by_type, parts.edge_attr)
 
     @property
     def num_nodes(self) -> int:
@@ -115,8 +117,19 @@ class Graph:
             type_row[node_type == number] = torch.arange(len(x), device=self.device)
         edge_index = order.argsort()[self.edge_index]
         batch = None if self.batch is None else self.batch[order]
-        by_type = self._rows_of(order)
-        return Graph(self.schema, node_type, type_row, edge_index, self.edge_type, batch, by_type)
+        structure = node_type, type_row, edge_index, self.edge_type, batch
+        return Graph(self.schema, *structure, self._rows_of(order), self.edge_attr)
+
+    def edge_features(self, width: int) -> Tensor:
+        """[E, width]: `edge_attr`, and zeros for a relation that has none."""
+        if all(x is None for _, x in self.edge_attr):
+            raise ValueError(f"the model expects {width} edge features, and got no edge_attr")
+        runs = []
+        for count, x in self.edge_attr:
+            x = torch.zeros(count, width) if x is None else x
+            Checks("graph").floats("edge_attr", x, [count, width])
+            runs.append(x.to(self.device))
+        return torch.cat(runs)
 
     def inputs(self, nodes: Tensor | None = None) -> NodeInputs:
         """The inputs of `nodes`, which are distinct and ascending; by default of all."""

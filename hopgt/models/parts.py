@@ -23,6 +23,7 @@ class Parts(NamedTuple):
     edge_index: Tensor  # int64 [2, E]
     edge_type: Tensor  # int64 [E], into `relations`
     batch: Tensor | None  # int64 [N]: each node's graph
+    edge_attr: list[tuple[int, Any]]  # Runs of edges: the length, and the features, unchecked.
 
 
 def read_parts(data: Any) -> Parts:
@@ -63,7 +64,8 @@ def _hetero(data: Any) -> Parts:
     edge_type = torch.repeat_interleave(edges[0].new_tensor([e.size(1) for e in edges[1:]]))
     batches = [store.get("batch") for store in data.node_stores]
     batch = torch.cat(batches) if batches and all(b is not None for b in batches) else None
-    return Parts(node_sets, relations, torch.cat(edges, 1), edge_type, batch)
+    edge_attr = [(store.edge_index.size(1), store.get("edge_attr")) for store in data.edge_stores]
+    return Parts(node_sets, relations, torch.cat(edges, 1), edge_type, batch, edge_attr)
 
 
 def _homogeneous(data: Any) -> Parts:
@@ -84,7 +86,8 @@ def _homogeneous(data: Any) -> Parts:
             None,
         )
     relations = [str(kind) for kind in range(num_relations)]
-    return Parts(node_sets, relations, edge_index.long(), edge_type, store.get("batch"))
+    edge_attr = [(edge_index.size(1), store.get("edge_attr"))]
+    return Parts(node_sets, relations, edge_index.long(), edge_type, store.get("batch"), edge_attr)
 
 
 def _kinds(check: Checks, store: Any, name: str, count: int, like: Tensor) -> tuple[Tensor, int]:

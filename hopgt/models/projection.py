@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from hopgt.models.graph import NodeInputs, TypeInputs
 from hopgt.models.schema import NodeType, Schema
-from hopgt.models.sparse_rows import SparseRows
 from hopgt.nn.dropout import Dropout
+from hopgt.ops.sparse_rows import SparseRows
 
 Featureless = Literal["learned", "degree", "both"]
 

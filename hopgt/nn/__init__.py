@@ -2,17 +2,23 @@
 
 from typing import TYPE_CHECKING
 
+from hopgt.nn.graph_mamba import GraphMamba
 from hopgt.nn.hop_attention import HopAttention
 from hopgt.nn.hop_transformer import HopTransformer
 from hopgt.nn.mamba import Mamba
+from hopgt.nn.pairs import knn_pairs
+from hopgt.nn.selective_knn_conv import SelectiveKNNConv
 
 if TYPE_CHECKING:
     from hopgt.nn.gatv2_conv import GATv2Conv as GATv2Conv
 
 __all__ = [
+    "GraphMamba",
     "HopAttention",
     "HopTransformer",
     "Mamba",
+    "SelectiveKNNConv",
+    "knn_pairs",
 ]
 
 

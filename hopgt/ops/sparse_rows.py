@@ -1,4 +1,4 @@
-"""A constant, mostly-zero matrix, and its product with learned weights."""
+"""A mostly-zero matrix of a fixed pattern, and its product with a dense one."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,7 +36,12 @@ class SparseRows:
         return torch.sparse_coo_tensor(self.indices(), self.values, size, check_invariants=False)
 
     def indices(self) -> Tensor:
-        return torch.stack([torch.repeat_interleave(self.counts), self.columns])
+        return torch.stack([self.rows, self.columns])
+
+    @cached_property
+    def rows(self) -> Tensor:
+        with torch.inference_mode(False):  # A later step may save it for backward.
+            return torch.repeat_interleave(self.counts)
 
     @cached_property
     def starts(self) -> Tensor:
@@ -57,18 +62,26 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, values: Tensor, matrix: SparseRows) -> Tensor:
         ctx.matrix = matrix
-        ctx.save_for_backward(values)
-        return _multiply(matrix.starts, matrix.columns, values, weight.detach())
+        ctx.save_for_backward(values, weight if ctx.needs_input_grad[1] else None)
+        return _multiply(matrix.starts, matrix.columns, values.detach(), weight.detach())
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        starts, rows, entries = ctx.matrix.by_column
-        values = ctx.saved_tensors[0].index_select(0, entries)
-        return _multiply(starts[:-1], rows.long(), values, grad.detach().contiguous()), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        matrix, (values, weight), grad = ctx.matrix, ctx.saved_tensors, grad.detach().contiguous()
+        grad_weight = grad_values = None
+        if ctx.needs_input_grad[0]:
+            starts, rows, entries = matrix.by_column
+            transposed = values.detach().index_select(0, entries)
+            grad_weight = _multiply(starts[:-1], rows.long(), transposed, grad)
+        if weight is not None and len(values):  # grad[row] · weight[column], for each entry.
+            grad_values = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+                grad, weight, matrix.columns, matrix.starts, matrix.rows, mode=0
+            )
+        return grad_weight, grad_values, None
 
 
 def _multiply(starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
     if not len(values):
         return dense.new_zeros(len(starts), dense.size(1))
-    return embedding_bag(columns, dense, starts, mode="sum", per_sample_weights=values)
+    return embedding_bag(columns, dense.contiguous(), starts, mode="sum", per_sample_weights=values)

@@ -1,0 +1,97 @@
+"""KA-GMN's ordered scan over each graph of a batch (sections 3.7 and 3.8 of its paper)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hopgt.checks import Checks, accumulation_dtype
+from hopgt.nn.dropout import Dropout
+from hopgt.nn.hop_attention import quiet_linear
+from hopgt.nn.mamba import Mamba
+from hopgt.nn.pairs import check_graph
+from hopgt.nn.segments import segment_sum, shares
+
+_LEVELS = 2**14
+"""Priorities are compared in this many steps. Those of symmetric nodes differ by rounding, which
+depends on the rest of the batch, and must still tie."""
+
+
+class GraphMamba(nn.Module):
+    """x += Mamba(p ⊙ norm(x)), both ways along each graph's nodes in descending priority p.
+
+    p_v = σ(a · x_v + b · mean of x over v's in-neighbours), and ties go by node number.
+
+    Args:
+        width: of the input and the output.
+        d_state, d_conv, expand: as in `Mamba`.
+        ordering: learn p, or scan in the order of the node numbers.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        d_state: int = 4,
+        d_conv: int = 4,
+        expand: float = 1,
+        *,
+        ordering: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.width = Checks("GraphMamba").integer("width", width, lowest=1)
+        self.priority = nn.Linear(width, 2, bias=False) if ordering else None
+        self.block = _TwoWayMamba(width, d_state, d_conv, expand)
+        self.dropout = Dropout(dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Tensor,
+        batch: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        """x [N, width] → [N, width]. `batch` [N] may be unsorted; `edge_weight` [E] is for p."""
+        check = Checks("GraphMamba")
+        check.floats("x", x, ["N", self.width])
+        check_graph(check, len(x), edge_index, batch)
+        if edge_weight is not None:
+            check.floats("edge_weight", edge_weight, [edge_index.size(1)])
+        tokens = F.layer_norm(x, [self.width])
+        key = x.new_zeros(len(x), dtype=torch.int64)
+        if self.priority is not None:
+            priority = _priority(self.priority(tokens), edge_index, edge_weight)
+            tokens = tokens * priority[:, None].to(tokens.dtype)  # A sort has no gradient.
+            key = ((1 - priority.detach().nan_to_num()) * _LEVELS).round().long()
+
+        cu_seqlens = None
+        if batch is not None:
+            _, graph, sizes = batch.unique(return_inverse=True, return_counts=True)
+            key, cu_seqlens = key + graph * (_LEVELS + 1), F.pad(sizes.cumsum(0), [1, 0])
+        order = key.argsort(stable=True)
+        y = self.block.both_ways(tokens.index_select(0, order), cu_seqlens)
+        return x + self.dropout(torch.empty_like(y).index_copy_(0, order, y))
+
+
+def _priority(scores: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
+    own, sent = scores.to(accumulation_dtype(scores.dtype)).unbind(1)
+    source, target = edge_index
+    weight = own.new_ones(len(source)) if edge_weight is None else edge_weight.to(own.dtype)
+    around = shares(weight, target, len(own)) * sent.contiguous().index_select(0, source)
+    return (own + segment_sum(around, target, len(own))).sigmoid()
+
+
+class _TwoWayMamba(Mamba):
+    """Mamba's block with Δ, B and C from an MLP. The two directions share their weights."""
+
+    def __init__(self, width: int, d_state: int, d_conv: int, expand: float) -> None:
+        super().__init__(width, d_state, d_conv, expand)
+        outputs = self.x_proj.out_features
+        mlp = nn.Linear(self.d_inner, outputs), nn.SiLU(), nn.Linear(outputs, outputs)
+        self.add_module("x_proj", nn.Sequential(*mlp))
+        self.out_proj = quiet_linear(self.d_inner, width)
+
+    def both_ways(self, tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        x, z = self._project(tokens[None])
+        ways = ({"cu_seqlens": cu_seqlens, "reverse": reverse} for reverse in (False, True))
+        forth, back = (self._scan(self._convolve(x, **way), z, **way) for way in ways)
+        return self.out_proj((forth + back).mT).squeeze(0)
