@@ -64,7 +64,7 @@ def test_every_parameter_learns_from_the_task_and_each_switch_acts(data, switch)
     outputs = []
     for settings in {}, switch:
         torch.manual_seed(0)
-        model = KAGMN(data, 4, **SMALL, **settings)
+        model = scrambled(KAGMN(data, 4, **SMALL, **settings))
         outputs.append(model(data))
     outputs[1].square().sum().backward()
     assert not [name for name, p in model.named_parameters() if not p.grad.abs().max() > 0]

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.hops import Hops
-from hopgt.models import penalties
 from hopgt.models.alignment import Alignment, Rows
 from hopgt.models.base import GraphModel, ModelSettings, Output
 from hopgt.models.graph import Graph, NodeInputs, Targets
 from hopgt.models.long_range import FIRST_HOP, LongRange, distant_sets
+from hopgt.models.penalties import knn_loss, structure_loss, type_loss, weight_loss
 from hopgt.nn import GraphMamba, SelectiveKNNConv
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.pairs import KNN_RELATION, Pairs, adaptive_k, check_graph, join_pairs
@@ -106,9 +106,9 @@ class KAGMN(GraphModel):
             dropout=s.dropout,
         )
         self.long_range = LongRange(s.width, s.hops, s.gate) if s.long_range else None
-        self.mamba = (
-            GraphMamba(s.width, ordering=s.ordering, dropout=s.dropout) if s.mamba else None
-        )
+        self.mamba = None
+        if s.mamba:
+            self.mamba = GraphMamba(s.width, ordering=s.ordering, dropout=s.dropout)
         self.alignment = Alignment(s.width, s.layers, types, relations) if s.alignment else None
         self.readout = None
         if level == "graph":
@@ -190,17 +190,16 @@ class KAGMN(GraphModel):
         self, h: Tensor, neighborhood: Neighborhood, batch: Tensor | None
     ) -> Tensor | float:
         s, h, node_type = self.settings, h.to(neighborhood.kept.dtype), neighborhood.pairs.node_type
-        terms = [
-            (s.knn_loss, penalties.knn_loss, (h, neighborhood)),
-            (
-                s.structure_loss,
-                penalties.structure_loss,
-                (h, neighborhood, batch, s.structure_rows),
-            ),
-            (s.type_loss, penalties.type_loss, (h, node_type, len(self.schema.node_types))),
-            (s.weight_loss, penalties.weight_loss, (self.parameters(),)),
-        ]
-        return sum(weight * term(*inputs) for weight, term, inputs in terms if weight)  # type: ignore[operator]
+        total: Tensor | float = 0.0
+        if s.knn_loss:
+            total += s.knn_loss * knn_loss(h, neighborhood)
+        if s.structure_loss:
+            total += s.structure_loss * structure_loss(h, neighborhood, batch, s.structure_rows)
+        if s.type_loss:
+            total += s.type_loss * type_loss(h, node_type, len(self.schema.node_types))
+        if s.weight_loss:
+            total += s.weight_loss * weight_loss(self.parameters())
+        return total
 
 
 def _graph_of(plan: Plan) -> Tensor:

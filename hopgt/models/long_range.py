@@ -55,18 +55,16 @@ class LongRange(nn.Module):
     def forward(self, h: Tensor, hops: Hops) -> Tensor:
         q, k = self.first(h)[:, None].chunk(2, 2)
         tokens = hop_attention(q, k, h[:, None], self.att, hops).squeeze(2)
-        if self.phi is None:
-            distant = tokens.squeeze(1)
-        else:
-            weighted = zip(self.phi(h).split(1, 1), tokens.unbind(1), strict=True)
-            distant = sum(phi.to(h.dtype) * token for phi, token in weighted)
+        if self.phi is not None:
+            tokens = tokens * self.phi(h).to(h.dtype)[:, :, None]
+        distant = tokens.sum(1)
         if self.gate is None:
             return (h + distant) / 2
         return distant.lerp(h, self.gate(torch.cat([h, distant], 1)).sigmoid().to(h.dtype))
 
 
 class _HopWeights(nn.Module):
-    """φ: a softmax of −λ k + MLP(h_v)_k over the hops. An empty hop keeps its share, and so shows."""
+    """φ: a softmax of −λ k + MLP(h_v)_k over the hops. An empty hop keeps its share."""
 
     def __init__(self, width: int, columns: int) -> None:
         super().__init__()
