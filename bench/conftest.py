@@ -1,6 +1,7 @@
 """Times hopgt beside its peers. The summary gives the speed-up of each case."""
 
 from collections import defaultdict
+from time import perf_counter
 
 import pytest
 import torch
@@ -30,6 +31,13 @@ def _finished(function):
     return run
 
 
+def _warm_up(function):
+    """Compiles, and gives the scheduler time to spread new threads over the cores."""
+    until = perf_counter() + 0.5
+    while perf_counter() < until:
+        function()
+
+
 @pytest.fixture
 def measure(benchmark):
     """`measure(case, contender, function)` times `function` after a warm-up; returns its result.
@@ -40,7 +48,7 @@ def measure(benchmark):
 
     def time(case, contender, function, work=None):
         function = _finished(function)
-        function()
+        _warm_up(function)
         benchmark.group, benchmark.name = case, contender
         result = benchmark(function)
         if benchmark.stats:

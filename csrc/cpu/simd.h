@@ -8,11 +8,12 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
 #define HOPGT_INLINE inline __attribute__((always_inline))
+#define HOPGT_UNROLL _Pragma("GCC unroll 16")
 
 namespace hopgt::simd {
 
@@ -24,6 +25,17 @@ constexpr int kBytes = 32, kRegisters = 16;
 constexpr int kBytes = 16, kRegisters = 32;
 #else
 constexpr int kBytes = 16, kRegisters = 16;
+#endif
+
+// Decaying states and tiny weights end up subnormal, where an x86 operation can take 100 cycles.
+#ifdef __SSE2__
+struct FlushSubnormals {
+  FlushSubnormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON); }
+  ~FlushSubnormals() { _mm_setcsr(before); }
+  const unsigned before = _mm_getcsr();
+};
+#else
+struct FlushSubnormals {};
 #endif
 
 template <class T>

@@ -95,7 +95,7 @@ class Backward {
       for (int column = 0; column < kColumns; ++column) {
         const C key = C::load(k[column] + channel);
         C by_column = C::load(gated[column] + channel);
-#pragma GCC unroll 4
+        HOPGT_UNROLL
         for (int r = 0; r < R; ++r) {
           const V value = simd::splat<V>(dscore[r * kColumns + column]);
           for (int i = 0; i < N; ++i)
@@ -103,7 +103,7 @@ class Backward {
         }
         by_column.store(gated[column] + channel);
       }
-#pragma GCC unroll 4
+      HOPGT_UNROLL
       for (int r = 0; r < R; ++r) {
         if (first + r >= rows.size()) continue;
         for (int i = 0; i < N; ++i) {

@@ -37,9 +37,7 @@ void Scores::transpose(const View& tensor, Matrix& out) const {
     for (int column = 0; column < kColumns; column += kSize) {
       V square[kSize];
       for (int i = 0; i < kSize; ++i) square[i] = simd::load<V>(from[column + i] + channel);
-      if constexpr (kSize >= 4) simd::transpose(square);
-      if constexpr (kSize == 2)
-        square[0][1] = std::exchange(square[1], V{square[0][1], square[1][1]})[0];
+      simd::transpose(square);
       for (int i = 0; i < kSize; ++i) simd::store(to[channel + i] + column, square[i]);
     }
   });

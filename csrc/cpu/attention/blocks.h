@@ -8,7 +8,7 @@
 
 #include "cpu/attention/chunks.h"
 #include "cpu/attention/tiles.h"
-#include "cpu/sequences/shuffles.h"
+#include "cpu/transpose.h"
 #include "random.h"
 
 namespace hopgt::blocks {
@@ -51,14 +51,14 @@ HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right,
     C sums[R] = {};
     for (int64_t t = 0; t < depth; ++t) {
       const C b = C::load(right[t] + channel);
-#pragma GCC unroll 8
+      HOPGT_UNROLL
       for (int r = 0; r < R; ++r) {
         const float a = left(first + r, t);
-#pragma GCC unroll 4
+        HOPGT_UNROLL
         for (int i = 0; i < N; ++i) sums[r][i] += term(t, a, b[i]);
       }
     }
-#pragma GCC unroll 8
+    HOPGT_UNROLL
     for (int r = 0; r < R; ++r) {
       if (first + r < rows) finish(first + r, channel, sums[r]);
     }

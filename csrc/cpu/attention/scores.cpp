@@ -16,7 +16,7 @@ void add_scores(const Attention& problem, const Tile& tile, int64_t head, int64_
     const C query = load_query<C>(q, type_emb, segment);
     for (int first = segment.begin; first < segment.end(); first += kGroup) {
       V sums[kGroup];
-#pragma GCC unroll 4
+      HOPGT_UNROLL
       for (int j = 0; j < kGroup; ++j) {
         const T* key = k[tile.member[first + j]];
         for (int i = 0; i < N; ++i) {

@@ -29,6 +29,21 @@ HOPGT_INLINE auto sum_each(const V (&x)[kGroup]) {
   }
 }
 
+// The members of lists are scattered. Asking for all their rows at once overlaps the misses, which
+// saves a quarter of the time at 4 heads of 16.
+template <class T>
+HOPGT_INLINE void prefetch_rows(const Tile& tile, const View& tensor) {
+  constexpr int64_t kMaxBytes = 1 << 18;  // Four tensors must fit in L2.
+  const int64_t size = tensor.shape[1] * tensor.shape[2];
+  if (!tile.from_lists || tile.size * size * int64_t{sizeof(T)} > kMaxBytes) return;
+  const Rows<T> rows(tensor, 0, 0);
+  for (int pair = 0; pair < tile.size; ++pair) {
+    for (int64_t offset = 0; offset < size; offset += 64 / sizeof(T)) {
+      __builtin_prefetch(rows[tile.member[pair]] + offset, 0, 2);
+    }
+  }
+}
+
 // Backward calls the same compiled code as forward, and so sees the same bits.
 template <class T>
 void compute_scores(const Attention& problem, const Tile& tile, int64_t head, T* score);

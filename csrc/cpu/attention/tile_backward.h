@@ -14,6 +14,8 @@ class TileBackward {
       : problem_(problem), part_(part), grads_(part.all) {}
 
   void add(const Tile& tile) {
+    for (const View* rows : {&problem_.inputs.k, &problem_.inputs.v, &grads_.v, &grads_.k})
+      prefetch_rows<T>(tile, *rows);
     const bool edges = tile.has_edges && grads_.edge_emb;
     for (int64_t head = 0; head < grads_.q.shape[1]; ++head) {
       compute_scores(problem_, tile, head, dscore_);
@@ -56,7 +58,7 @@ class TileBackward {
       const C out = C::load(z[segment.set]), dout = C::load(dz[segment.set]);
       for (int first = segment.begin; first < segment.end(); first += kGroup) {
         V sums[kGroup];
-#pragma GCC unroll 4
+        HOPGT_UNROLL
         for (int j = 0; j < kGroup; ++j) {
           const int64_t member = tile.member[first + j];
           const T factor = Dropout ? factor_[first + j] : 1, weight = weight_[first + j] * factor;

@@ -17,6 +17,8 @@ class TileForward {
         width_(problem.inputs.v.shape[2]) {}
 
   void add(const Tile& tile) {
+    prefetch_rows<T>(tile, problem_.inputs.k);
+    prefetch_rows<T>(tile, problem_.inputs.v);
     output_.clear_until(std::ranges::max(tile.segments(), {}, &Segment::set).set + 1);
     for (int64_t head = 0; head < heads_; ++head) {
       compute_scores(problem_, tile, head, score_);
@@ -62,7 +64,7 @@ class TileForward {
     for (const Segment segment : tile.segments()) {
       C sums[2] = {};  // Two, to cover the latency of an FMA.
       for (int first = segment.begin; first < segment.end(); first += kGroup) {
-#pragma GCC unroll 4
+        HOPGT_UNROLL
         for (int j = 0; j < kGroup; ++j) {
           const T* value = v[tile.member[first + j]];
           for (int i = 0; i < N; ++i) sums[j % 2][i] += weight_[first + j] * C::load(value, i);

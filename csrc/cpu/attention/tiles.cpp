@@ -116,6 +116,8 @@ class Tiler {
   // A stripe at a time, so that its rows of k and v stay in L1 while every set passes over them.
   void sweep_bitmaps() {
     if (num_bitmaps_ == 0) return;
+    flush(plain_);
+    plain_.from_lists = false;
     const int64_t stripe_words = int64_t{1} << (plan_.stripe_shift - 6);
     for (int64_t first = 0; first < sets_.bitmaps.shape[1]; first += stripe_words) {
       if (owner_ != kAnyOwner && plan_.owner(64 * first) != owner_) continue;
@@ -133,6 +135,8 @@ class Tiler {
         add_segments(plain_, bitmap.set, bitmap.row, static_cast<int>(out - start), Tile::kFull);
       }
     }
+    flush(plain_);
+    plain_.from_lists = true;
     num_bitmaps_ = 0;
   }
 
@@ -239,6 +243,7 @@ class Tiler {
 
 void visit_pairs(const Attention& problem, const Plan& plan, int part, int owner,
                  const Visitor& visit) {
+  [[maybe_unused]] const simd::FlushSubnormals flush;
   std::make_unique<Tiler>(problem, plan, owner, visit)->run(plan.cuts[part], plan.cuts[part + 1]);
 }
 

@@ -30,6 +30,7 @@ struct Tile {
   std::span<const Segment> segments() const { return {segment, segment + num_segments}; }
 
   bool has_edges = false;  // Whether it holds direct sets, and so fills the last three arrays.
+  bool from_lists = true;
   int size = 0, num_segments = 0;
   Segment segment[kFull / kGroup];
   alignas(64) int32_t member[kCapacity];

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "cpu/simd.h"
+#include "cpu/transpose.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -14,7 +15,7 @@
 
 namespace hopgt::knn {
 
-using simd::load, simd::splat, simd::store;
+using simd::load, simd::splat, simd::store, simd::transpose;
 using Floats = simd::Vec<float>;
 using Ints = simd::Vec<int32_t>;
 using Doubles = simd::Vec<double>;
@@ -94,7 +95,7 @@ HOPGT_INLINE int store_chosen(simd::Scalar<V>* to, V values, unsigned bits) {
                                  : (V)_mm512_mask_compress_epi64(words, bits, words));
   return std::popcount(bits);
 #elif defined(__AVX2__)
-  const __m128i words = _mm_cvtsi64_si128(kChosenWords<simd::kSize<V>>[bits]);
+  const __m128i words = _mm_cvtsi64_si128(kChosenWords<simd::kSize<V> >[bits]);
   store(to, (V)_mm256_permutevar8x32_epi32((__m256i)values, _mm256_cvtepu8_epi32(words)));
   return std::popcount(bits);
 #else
@@ -118,27 +119,6 @@ HOPGT_INLINE Ints dot_pairs(Ints a, Ints b) {
 #else
   return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
-}
-
-// Lane i of the lower or upper result, when two vectors swap their blocks of `Step` lanes.
-template <int Step, int Size, bool Upper>
-constexpr int swapped_lane(int i) {
-  return (i & Step ? Size + i - Step : i) + Upper * Step;
-}
-
-// Transposes a square of vectors.
-template <int Step = 1, class V, int Size>
-HOPGT_INLINE void transpose(V (&rows)[Size]) {
-  if constexpr (Step < Size) {
-#pragma GCC unroll 16
-    for (int row = 0; row < Size; ++row) {
-      if (row & Step) continue;
-      const V a = rows[row], b = rows[row + Step];
-      rows[row] = simd::shuffle<swapped_lane<Step, Size, false>>(a, b);
-      rows[row + Step] = simd::shuffle<swapped_lane<Step, Size, true>>(a, b);
-    }
-    transpose<2 * Step>(rows);
-  }
 }
 
 }  // namespace hopgt::knn

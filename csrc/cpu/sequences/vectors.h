@@ -3,24 +3,7 @@
 
 #include "cpu/simd.h"
 
-#ifdef __SSE2__
-#include <xmmintrin.h>
-#endif
-
-#define HOPGT_UNROLL _Pragma("GCC unroll 16")
-
 namespace hopgt::simd {
-
-// A decaying state ends up subnormal, and on x86 each operation on it then costs some 100 cycles.
-#ifdef __SSE2__
-struct FlushSubnormals {
-  FlushSubnormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON); }
-  ~FlushSubnormals() { _mm_setcsr(before); }
-  const unsigned before = _mm_getcsr();
-};
-#else
-struct FlushSubnormals {};
-#endif
 
 template <class V>
 constexpr bool kIsDouble = std::is_same_v<Scalar<V>, double>;
