@@ -4,6 +4,7 @@ from importlib import import_module
 import pytest
 import torch
 from hypothesis import HealthCheck, is_hypothesis_test, settings
+from hypothesis.internal.conjecture import providers
 
 if not torch.cuda.is_available():  # Before anything imports Triton, as torch.compile does.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -22,6 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws literals from the modules imported so far, which depend on test order.
+providers._get_local_constants = providers.Constants
 
 CUDA_KERNELS = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 

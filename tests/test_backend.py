@@ -58,3 +58,8 @@ def test_no_module_links_torch():
     assert "libstdc++" in libraries
     assert "libtorch" not in libraries
     assert "libc10" not in libraries
+
+
+def test_import_loads_neither_triton_nor_pyg():
+    code = "import hopgt, sys; print(*{'triton', 'torch_geometric'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

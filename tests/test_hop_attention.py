@@ -213,6 +213,12 @@ def test_dropout_keeps_the_mean_and_varies():
     assert not hop_attention(**inputs, hops=hops, dropout=1.0).any()
 
 
+def test_a_set_of_one_gives_its_score_no_gradient(instruction_set):
+    inputs, hops = make_case(hops=0, shape=(3, 21, 19))
+    grads = with_gradients(hop_attention, inputs, torch.float32, "cpu", hops=hops, dropout=0.3)
+    assert not any(grads[name].any() for name in ("q", "k", "att"))
+
+
 def test_gradcheck(float_device):
     inputs, hops = make_case(nodes=12, rows=3, hops=2, shape=(2, 2, 2), types=2, relations=2)
     hops = hops.to(float_device)

@@ -30,8 +30,14 @@ _choice = _Choice()
 
 
 def eager(function: Function) -> Function:
-    """Keeps an operator out of compiled graphs. torch's own decorator would erase its types."""
-    return torch.compiler.disable(function)
+    """`torch.compiler.disable`, without importing the compiler, and Triton, before a call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def _constant(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without those imports."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 @contextmanager
@@ -54,7 +60,7 @@ def backend_for(name: str, device: torch.device | str) -> Backend:
     return _resolve(name, torch.device(device).type, _choice.forced)
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _resolve(name: str, device_type: str, forced: Backend | None) -> Backend:
     if forced == "reference":
         return "reference"

@@ -26,7 +26,8 @@ class TileBackward {
         problem_.labels.seed ? through_values<V, N, true>(tile, head, channel)
                              : through_values<V, N, false>(tile, head, channel);
       });
-      for (int i = 0; i < tile.size; ++i) dscore_[i] *= weight_[i];
+      // A member with all the weight has no gradient; what dropout leaves there is rounding.
+      for (int i = 0; i < tile.size; ++i) dscore_[i] *= weight_[i] == 1 ? 0 : weight_[i];
       for_each_chunk<T, simd::kRegisters / 8>(
           grads_.q.shape[2], [&]<class V, int N>(int64_t channel) {
             edges ? through_scores<V, N, true>(tile, head, channel)
