@@ -40,6 +40,8 @@ class GraphModel(nn.Module, ABC):
     settings_type: ClassVar[type[ModelSettings]]
     training_defaults: ClassVar[dict[str, Any]] = {}
     """Replace those of `TrainSettings` for this model."""
+    bias_gain: ClassVar[float] = 1.0
+    """Multiplies the input projection's biases, and so the speed at which Adam moves them."""
 
     def __init__(self, data: Any, num_classes: int, **settings: Any) -> None:
         """`data` is a `HeteroData`, a `Data` or a `Schema`. It fixes the feature scaling."""
@@ -47,12 +49,16 @@ class GraphModel(nn.Module, ABC):
         self.num_classes = Checks(type(self).__name__).integer("num_classes", num_classes, lowest=1)
         self.settings = chosen = self.settings_type(**settings)
         self.projection = InputProjection(
-            Schema.of(data), chosen.width, chosen.input_dropout, chosen.featureless
+            Schema.of(data), chosen.width, chosen.input_dropout, chosen.featureless, self.bias_gain
         )
 
     @property
     def schema(self) -> Schema:
         return self.projection.schema
+
+    def input_weights(self) -> list[nn.Parameter]:
+        """What the training's `input_l2` penalises."""
+        return self.projection.feature_weights()
 
     def flatten(self, data: Any) -> Graph:
         """`data` on the model's device."""

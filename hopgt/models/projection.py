@@ -22,17 +22,23 @@ class InputProjection(nn.Module):
     """
 
     def __init__(
-        self, schema: Schema, width: int, dropout: float = 0.0, featureless: Featureless = "learned"
+        self,
+        schema: Schema,
+        width: int,
+        dropout: float = 0.0,
+        featureless: Featureless = "learned",
+        bias_gain: float = 1.0,
     ) -> None:
         super().__init__()
-        self.schema = schema
+        self.schema, self.bias_gain = schema, bias_gain
         self.types = nn.ModuleList(
             _TypeProjection(node_type, max(len(schema.relations), 1), width, dropout, featureless)
             for node_type in schema.node_types
         )
 
     def forward(self, inputs: NodeInputs) -> Tensor:
-        h = torch.cat([layer(x) for layer, x in zip(self.types, inputs.by_type, strict=True)])
+        types = zip(self.types, inputs.by_type, strict=True)
+        h = torch.cat([layer(x, self.bias_gain) for layer, x in types])
         return h if inputs.order is None else h.index_select(0, inputs.order)
 
     def feature_weights(self) -> list[nn.Parameter]:
@@ -70,13 +76,13 @@ class _TypeProjection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
         self.dropout = Dropout(dropout)
 
-    def forward(self, inputs: TypeInputs) -> Tensor:
-        x, known_row = inputs
-        h: Tensor = self.bias.expand(len(x), -1)
+    def forward(self, inputs: TypeInputs, bias_gain: float) -> Tensor:
+        (x, known_row), bias = inputs, self.bias * bias_gain
+        h: Tensor = bias.expand(len(x), -1)
         if self.weight is not None and isinstance(x, SparseRows):
             h = h + x.times(self.weight, self.dropout(x.values))
         elif self.weight is not None and isinstance(x, Tensor):
-            h = torch.addmm(self.bias, self.dropout(x.to(self.weight.dtype)), self.weight)
+            h = torch.addmm(bias, self.dropout(x.to(self.weight.dtype)), self.weight)
         if self.vectors is None:
             return h
         if known_row is None:

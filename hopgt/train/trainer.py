@@ -168,7 +168,7 @@ class Trainer:
 def _optimizer(model: GraphModel, settings: TrainSettings, targets: int) -> torch.optim.Adam:
     # Adam moves a rare feature's weights as fast as a common one's, and so memorises it. A penalty
     # in the gradient holds back just those. Like any prior, it counts for less with more labels.
-    penalised = model.projection.feature_weights()
+    penalised = model.input_weights()
     others = [p for p in model.parameters() if not any(p is weight for weight in penalised)]
     groups: list[dict[str, Any]] = [
         {"params": penalised, "weight_decay": settings.input_l2 * min(1, 1000 / targets)},

@@ -172,6 +172,7 @@ def _fingerprint(data: Any, task: Task) -> str:
     names = [vars(node_type) for node_type in graph.schema.node_types], graph.schema.relations
     digest = hashlib.sha256(json.dumps([names, task.classes]).encode())
     features = [x for _, x, _, _ in read_parts(data).node_sets.values() if x is not None]
+    features += [x for _, x in graph.edge_attr if isinstance(x, Tensor)]
     structure = graph.node_type, graph.edge_index, graph.edge_type
     for tensor in (*features, *structure, *task.train, *task.val, task.test.targets):
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
