@@ -16,7 +16,7 @@ constexpr int kBitmapBatch = 512;  // Sets that share one sweep over the columns
 constexpr int kMinBlockMembers = simd::kBytes == 64 ? 18 : 26;
 constexpr size_t kMinBlockRows = 8;  // Fewer do not repay transposing the columns.
 
-constexpr auto kBitPositions = [] {
+[[maybe_unused]] constexpr auto kBitPositions = [] {
   std::array<std::array<int32_t, 8>, 256> table{};
   for (unsigned byte = 0; byte < 256; ++byte) {
     for (unsigned bits = byte, count = 0; bits; bits &= bits - 1) {
