@@ -73,9 +73,9 @@ def backward(problem: "Problem", z: Tensor, softmax: Tensor, dz: Tensor) -> list
     datt = z.new_empty(len(dq) + len(runs), *row_shape)
     dedge = None if edge_emb is None or related else torch.empty_like(edge_emb)
     arguments = z, softmax, dz, dq, dq_slots, datt, dedge, records, first_edge_key, tile
-    launch(
-        _lists_backward, grid, z.device, *list_operands(problem, runs), *arguments, num_warps=warps
-    )
+    operands = list_operands(problem, runs)
+    # Left to choose, ptxas may spill a little to fit one more program on a multiprocessor.
+    launch(_lists_backward, grid, z.device, *operands, *arguments, num_warps=warps, maxnreg=255)
     merge_sums(runs, dq_slots, dq)
     dq = dq if len(dq) == len(q) else dq.unflatten(0, sets.counts.shape).sum(1)
 
@@ -102,7 +102,6 @@ def _sum_records(
     if num_keys:
         sizes = num_keys, len(v), len(runs), keys.size(1), problem.settings.negative_slope
         arguments = by_key, runs, records, att, dz, *sums, *slots, *sizes, tile
-        # Left to choose, ptxas may spill a little to stay within 64 registers.
         launch(_sum_by_key, grid, dz.device, *arguments, num_warps=warps, maxnreg=96)
     for pair in zip(slots, sums, strict=True):
         merge_sums(runs, *pair)

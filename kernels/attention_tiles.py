@@ -59,7 +59,9 @@ def tile_operands(problem: "Problem") -> tuple[Any, ...]:
     q_panels = pack(q, att, settings.negative_slope, type_emb, labels.row_type)
     k_panels = pack(k, att, settings.negative_slope, None, None)
     # One TF32 product is finer than a bfloat16 result. Three are as fine as float32.
-    precision = {torch.bfloat16: "tf32", torch.float64: "ieee"}.get(v.dtype, "tf32x3")
+    # Before Hopper the single product makes forward spill.
+    single = v.dtype == torch.bfloat16 and _on_hopper()
+    precision = "ieee" if v.dtype == torch.float64 else "tf32" if single else "tf32x3"
     value_channels = 32 if v.size(2) > 16 and _on_hopper() else 16
     tile = _Tile(len(att), att.size(1), v.size(2), value_channels, precision)
     sizes = *sets.counts.shape, len(k), len(q_panels)

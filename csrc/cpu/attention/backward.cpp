@@ -6,6 +6,7 @@
 
 #include "cpu/attention/block_backward.h"
 #include "cpu/attention/tile_backward.h"
+#include "cpu/pages.h"
 #include "cpu/parallel.h"
 
 namespace hopgt {
@@ -24,13 +25,12 @@ void attention_backward(const Attention& problem, View z, View softmax, View dz,
   const Plan plan(problem, threads);
   const Saved saved{z, softmax, dz};
   with_real_type(z, [&]<class T>(T) {
+    const View outputs[] = {grads.q, grads.k, grads.v, grads.att, grads.type_emb, grads.edge_emb};
+    for (const View& grad : outputs) prefer_huge_pages<T>(grad);
     std::vector<std::optional<PartGradients<T>>> parts(plan.parts());
     parallel_for(plan.parts(), threads, [&](int64_t part, int) {
       parts[part].emplace(problem, plan, part, saved, grads);
-      for (const View& grad :
-           {grads.q, grads.k, grads.v, grads.att, grads.type_emb, grads.edge_emb}) {
-        clear_share<T>(grad, part, plan.parts());
-      }
+      for (const View& grad : outputs) clear_share<T>(grad, part, plan.parts());
     });
     for (int round = 0; round < plan.parts(); ++round) {
       parallel_for(plan.parts(), threads, [&](int64_t part, int) {

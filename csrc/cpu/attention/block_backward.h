@@ -22,6 +22,7 @@ class Backward {
     if (!scores_.is_finite(block)) return false;
     for (int64_t head = 0; head < problem_.inputs.v.shape[1]; ++head) {
       scores_.select(block, head);
+      ahead_.start(block, head, part_.all.k, part_.all.v);
       scores_.transpose(problem_.inputs.v, values_);
       for_each_batch(block, [&](std::span<const BlockRow> rows) {
         scores_.compute(rows);
@@ -53,7 +54,7 @@ class Backward {
       }
     });
     product_by_column(
-        count, dz_, values_, [](int64_t, float a, Vector b) { return a * b; }, dscore_);
+        count, dz_, values_, [](int64_t, float a, Vector b) { return a * b; }, dscore_, ahead_);
 
     const Rows<float> softmax(part_.saved.softmax, head, 0), weights(scores_.score.first, kColumns),
         dscore(dscore_.first, kColumns);
@@ -154,6 +155,7 @@ class Backward {
   PartGradients<float>& part_;
   const int64_t width_, value_width_;
   Scores scores_;
+  Lookahead ahead_;
   Matrix values_, dz_, dscore_, gated_;
 };
 

@@ -9,24 +9,27 @@ Scores::Scores(const Attention& problem)
       keys_(problem.inputs.k.shape[2], kColumns) {}
 
 bool Scores::is_finite(const Block& block) const {
-  constexpr uint32_t kExponent = 0x7F800000;
-  uint32_t highest = 0;
+  float zero = 0;  // x - x is NaN for inf and NaN.
   for (const View* tensor : {&problem_.inputs.k, &problem_.inputs.v}) {
-    for (int column = 0; column < kColumns; ++column) {
-      for (int64_t head = 0; head < tensor->shape[1]; ++head) {
-        for (const float x :
-             std::span(tensor->at<float>(block.first_column + column, head), tensor->shape[2])) {
-          highest = std::max(highest, std::bit_cast<uint32_t>(x) & kExponent);
+    for (int64_t head = 0; head < tensor->shape[1]; ++head) {
+      for_each_chunk<float, 4>(tensor->shape[2], [&]<class V, int N>(int64_t channel) {
+        const Rows<float> rows(*tensor, head, channel);
+        Chunk<V, N> sums = {};
+        for (int column = 0; column < kColumns; ++column) {
+          const auto x = Chunk<V, N>::load(rows[block.first_column + column]);
+          for (int i = 0; i < N; ++i) sums[i] += x[i] - x[i];
         }
-      }
+        for (int i = 0; i < N; ++i) zero += simd::reduce_sum(sums[i]);
+      });
     }
   }
-  return highest != kExponent;
+  return zero == 0;
 }
 
 void Scores::select(const Block& block, int64_t head) {
   first_column_ = block.first_column;
   head_ = head;
+  ahead_.start(block, head, problem_.inputs.k, problem_.inputs.v);
   transpose(problem_.inputs.k, keys_);
 }
 
@@ -65,7 +68,7 @@ void Scores::compute(std::span<const BlockRow> rows) {
   const auto term = [att](int64_t channel, float negated, Vector key) {
     return att[channel] * simd::max(simd::splat<Vector>(negated), key);
   };
-  product_by_column(count, negated_query, keys_, term, score);
+  product_by_column(count, negated_query, keys_, term, score, ahead_);
   for (int row = 0; row < count; ++row) {
     float* scores = score[row];
     const BlockRow current = rows[row];

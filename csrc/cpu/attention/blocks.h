@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <vector>
 
 #include "cpu/attention/chunks.h"
@@ -41,6 +40,28 @@ class Matrix : public Rows<float> {
   std::vector<Line> lines_;
 };
 
+// Fetches one head of the next block's rows of two tensors, a little at a time between products.
+class Lookahead {
+ public:
+  void start(const Block& block, int64_t head, const View& first, const View& second) {
+    head_ = head, row_ = block.next_column, end_ = std::min(row_ + kColumns, first.shape[0]);
+    tensors_[0] = &first, tensors_[1] = &second;
+  }
+
+  HOPGT_INLINE void fetch_row() {
+    if (row_ >= end_) return;
+    for (const View* tensor : tensors_) {
+      const float* row = tensor->at<float>(row_, head_);
+      for (int64_t i = 0; i < tensor->shape[2]; i += 16) __builtin_prefetch(row + i, 0, 2);
+    }
+    ++row_;
+  }
+
+ private:
+  const View* tensors_[2] = {};
+  int64_t head_ = 0, row_ = 0, end_ = 0;
+};
+
 // For each row r of one chunk: finish(r, channel, Σ_t term(t, left(r, t), right[t])).
 template <class Left, class Term, class Finish>
 HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right, int64_t channel,
@@ -68,14 +89,17 @@ HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right,
 // A product whose lanes are the block's columns, stored to out [rows, kColumns].
 template <class Term>
 HOPGT_INLINE void product_by_column(int rows, const Matrix& left, const Matrix& transposed,
-                                    Term term, Matrix& out) {
+                                    Term term, Matrix& out, Lookahead& ahead) {
   using C = Chunk<Vector, kVectors>;
   const Rows<float> a = left, to(out.first, kColumns);
   for (int column = 0; column < kColumns; column += C::kWidth) {
     product(
         rows, a.stride, [a](int row, int64_t t) { return a[row][t]; }, {transposed.first, kColumns},
         column, C{}, term,
-        [to](int row, int64_t column, const C& sum) { sum.store(to[row] + column); });
+        [to, &ahead](int row, int64_t column, const C& sum) {
+          sum.store(to[row] + column);
+          ahead.fetch_row();
+        });
   }
 }
 
@@ -137,6 +161,7 @@ class Scores {
   const Attention& problem_;
   int64_t first_column_ = 0, head_ = 0;
   Matrix keys_;
+  Lookahead ahead_;
 };
 
 }  // namespace hopgt::blocks

@@ -2,6 +2,7 @@
 
 #include "cpu/attention/block_forward.h"
 #include "cpu/attention/tile_forward.h"
+#include "cpu/pages.h"
 #include "cpu/parallel.h"
 
 namespace hopgt {
@@ -9,6 +10,7 @@ namespace hopgt {
 void attention_forward(const Attention& problem, View z, View softmax, int threads) {
   const Plan plan(problem, threads);
   with_real_type(z, [&]<class T>(T) {
+    prefer_huge_pages<T>(z);
     std::vector<std::optional<PartOutput<T>>> outputs(plan.parts());
     parallel_for(plan.parts(), threads, [&](int64_t part, int) {
       auto& output = outputs[part].emplace(problem, plan, part, z, softmax);

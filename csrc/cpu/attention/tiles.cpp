@@ -89,11 +89,12 @@ class Tiler {
   }
 
  private:
+  using Words = std::array<uint64_t, kBitmapBatch>;  // The same word of each bitmap.
+
   struct Bitmap {
     int64_t set, row;
     const uint64_t* words;
     int64_t begin, end;
-    uint32_t in_blocks = 0;  // A bit for each word of the current stripe that a block has taken.
   };
 
   template <bool Edges>
@@ -118,48 +119,82 @@ class Tiler {
     if (num_bitmaps_ == 0) return;
     flush(plain_);
     plain_.from_lists = false;
-    const int64_t stripe_words = int64_t{1} << (plan_.stripe_shift - 6);
-    for (int64_t first = 0; first < sets_.bitmaps.shape[1]; first += stripe_words) {
-      if (owner_ != kAnyOwner && plan_.owner(64 * first) != owner_) continue;
-      for (int64_t word = first; word < first + stripe_words; ++word)
-        offer_block(word, word - first);
-      for (Bitmap& bitmap : std::span(bitmaps_, num_bitmaps_)) {
-        const uint32_t in_blocks = std::exchange(bitmap.in_blocks, 0);
-        int32_t *const start = plain_.member + plain_.size, *out = start;
-        const int64_t end = std::min(first + stripe_words, bitmap.end);
-        __builtin_prefetch(bitmap.words + first + 8);
-        for (int64_t word = std::max(first, bitmap.begin); word < end; ++word) {
-          if (bitmap.words[word] && !(in_blocks >> (word - first) & 1))
-            out = decode(bitmap.words[word], static_cast<int32_t>(64 * word), out);
-        }
-        add_segments(plain_, bitmap.set, bitmap.row, static_cast<int>(out - start), Tile::kFull);
+    const int stripe_words = 1 << (plan_.stripe_shift - 6);
+    const int64_t words = sets_.bitmaps.shape[1];
+    const auto first_owned = [&](int64_t word) {
+      while (word < words && owner_ != kAnyOwner && plan_.owner(64 * word) != owner_)
+        word += stripe_words;
+      return word;
+    };
+    stripe_.resize(stripe_words);
+    for (int64_t first = first_owned(0), next; first < words; first = next) {
+      next = first_owned(first + stripe_words);
+      const int count = static_cast<int>(std::min<int64_t>(stripe_words, words - first));
+      for (int i = 0; i < count; ++i) {
+        load_words(first + i, stripe_[i]);
+        offer_block(first + i, i + 1 < count ? first + i + 1 : next, stripe_[i]);
       }
+      add_rest_of_stripe(first, count);
     }
     flush(plain_);
     plain_.from_lists = true;
     num_bitmaps_ = 0;
   }
 
-  void offer_block(int64_t word, int64_t word_in_stripe) {
-    const int64_t first = Block::kColumns * word;
-    if (plan_.block_rows.empty() || first + Block::kColumns > plan_.num_nodes) return;
-    const int64_t type = node_type_ ? node_type_[first] : 0;
-    if (node_type_ && std::count(node_type_ + first, node_type_ + first + Block::kColumns, type) <
-                          Block::kColumns)
-      return;
-    size_t rows = 0;
-    for (Bitmap& bitmap : std::span(bitmaps_, num_bitmaps_)) {
-      const int64_t row_type = node_type_ ? *labels_.row_type.at<int64_t>(bitmap.row) : 0;
-      block_rows_[rows] = {bitmap.set, bitmap.row, row_type * num_types_ + type,
-                           bitmap.words[word]};
-      block_bitmaps_[rows] = &bitmap;
-      rows += (std::popcount(bitmap.words[word]) >= kMinBlockMembers) & (word >= bitmap.begin) &
-              (word < bitmap.end) & plan_.block_rows[bitmap.row];
+  void load_words(int64_t word, Words& words) const {
+    for (int i = 0; i < num_bitmaps_; ++i) {
+      const Bitmap& bitmap = bitmaps_[i];
+      __builtin_prefetch(bitmap.words + word + 8);
+      words[i] = word >= bitmap.begin && word < bitmap.end ? bitmap.words[word] : 0;
     }
-    if (rows < kMinBlockRows || !visit_.block({first, {block_rows_, rows}})) return;
-    for (Bitmap* bitmap : std::span(block_bitmaps_, rows))
-      bitmap->in_blocks |= 1u << word_in_stripe;
+  }
+
+  // Zeroes the words that the block takes.
+  void offer_block(int64_t word, int64_t next_word, Words& words) {
+    constexpr int kColumns = Block::kColumns;
+    const int64_t first = kColumns * word;
+    if (plan_.block_rows.empty() || first + kColumns > plan_.num_nodes) return;
+    const int64_t* types = node_type_ ? node_type_ + first : nullptr;
+    if (types && std::count(types, types + kColumns, *types) < kColumns) return;
+    const auto chosen = choose([&](int i) {
+      return (std::popcount(words[i]) >= kMinBlockMembers) & plan_.block_rows[bitmaps_[i].row];
+    });
+    if (chosen.size() < kMinBlockRows) return;
+    for (size_t index = 0; index < chosen.size(); ++index) {
+      const Bitmap& bitmap = bitmaps_[chosen[index]];
+      const int64_t type_pair =
+          types ? *labels_.row_type.at<int64_t>(bitmap.row) * num_types_ + *types : 0;
+      block_rows_[index] = {bitmap.set, bitmap.row, type_pair, words[chosen[index]]};
+    }
+    if (!visit_.block({first, kColumns * next_word, {block_rows_, chosen.size()}})) return;
+    for (const int i : chosen) words[i] = 0;
     check_interrupt();
+  }
+
+  void add_rest_of_stripe(int64_t first, int count) {
+    const auto has_members = [&](int i) {
+      uint64_t any = stripe_[0][i];
+      for (int word = 1; word < count; ++word) any |= stripe_[word][i];
+      return any != 0;
+    };
+    for (const int i : choose(has_members)) {
+      int32_t *const start = plain_.member + plain_.size, *out = start;
+      for (int word = 0; word < count; ++word) {
+        out = decode(stripe_[word][i], static_cast<int32_t>(64 * (first + word)), out);
+      }
+      add_segments(plain_, bitmaps_[i].set, bitmaps_[i].row, static_cast<int>(out - start),
+                   Tile::kFull);
+    }
+  }
+
+  // The positions of the bitmaps that pass `test`, without a branch on each.
+  HOPGT_INLINE std::span<const int> choose(auto test) {
+    size_t count = 0;
+    for (int i = 0, end = num_bitmaps_; i < end; ++i) {
+      chosen_[count] = i;
+      count += test(i);
+    }
+    return {chosen_, count};
   }
 
   // Adopts the `count` ascending members just written past the tile's end, a node type at a time.
@@ -234,7 +269,8 @@ class Tiler {
   Tile plain_, direct_;
   Bitmap bitmaps_[kBitmapBatch];
   BlockRow block_rows_[kBitmapBatch];
-  Bitmap* block_bitmaps_[kBitmapBatch];
+  int chosen_[kBitmapBatch];
+  std::vector<Words> stripe_;
   int32_t other_members_[1 << kMaxStripeShift];
   int64_t other_edges_[kListTile];
 };

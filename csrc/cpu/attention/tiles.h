@@ -48,7 +48,7 @@ struct BlockRow {
 struct Block {
   static constexpr int kColumns = 64;
 
-  int64_t first_column;
+  int64_t first_column, next_column;  // Of this block, and probably of the next.
   std::span<const BlockRow> rows;
 };
 

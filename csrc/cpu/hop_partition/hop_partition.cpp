@@ -6,6 +6,7 @@
 
 #include "cpu/hop_partition/fill.h"
 #include "cpu/hop_partition/order.h"
+#include "cpu/pages.h"
 
 namespace hopgt {
 namespace {
@@ -106,6 +107,8 @@ std::unique_ptr<Trail> count_hops(InEdges graph, View targets, int64_t keep, Vie
 void fill_hops(InEdges graph, View targets, const Trail& trail, int64_t keep, int64_t seed,
                Sets sets, int threads) {
   std::vector<Searcher> searchers(threads);
+  prefer_huge_pages<int32_t>(sets.members);
+  prefer_huge_pages<uint64_t>(sets.bitmaps);
   std::vector<Filler> fillers(threads, Filler(sets, graph.num_rows(), keep, seed));
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
     const auto fill = [&](const auto& frontier) { fillers[thread].fill(frontier); };
