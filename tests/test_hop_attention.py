@@ -150,6 +150,18 @@ def test_strides(float_device, view):
         assert_close(value, expected[name], 1e-6, name)
 
 
+def test_half_rows_that_overlap(float_device):
+    """Widened to float32, such windows no longer have adjacent channels."""
+    inputs, hops = make_case(nodes=6, shape=(1, 16, 16))
+    inputs = {name: x.to(float_device, torch.float16) for name, x in inputs.items()}
+    windows, hops = inputs["k"].flatten()[:21].unfold(0, 16, 1)[:, None], hops.to(float_device)
+    actual, expected = (
+        hop_attention(**{**inputs, "k": x, "v": x}, hops=hops)
+        for x in (windows, windows.contiguous())
+    )
+    assert_close(actual, expected)
+
+
 def test_a_row_past_element_2_to_the_31(float_device):
     hops = hop_partition(torch.tensor([[1, 2, 2], [0, 0, 1]]), 2).to(float_device)
     inputs = {

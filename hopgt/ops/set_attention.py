@@ -157,6 +157,7 @@ class _Cpu:
 
     @staticmethod
     def readable(problem: Problem, dtype: torch.dtype) -> Problem:
-        rows = [(x if x.stride(2) == 1 else x.contiguous()).to(dtype) for x in problem.inputs[:3]]
+        widened = [x.to(dtype) for x in problem.inputs[:3]]  # This may reorder the strides.
+        rows = [x if x.stride(2) == 1 else x.contiguous() for x in widened]
         tables = [None if x is None else x.contiguous().to(dtype) for x in problem.inputs[3:]]
         return problem._replace(inputs=Inputs._make([*rows, *tables]))
