@@ -152,9 +152,8 @@ def _refuse_early(
     worst_case = len(targets) * (num_hops + 1) * min(4 * search.keep, num_nodes // 8)
     if worst_case < memory_limit(targets.device) or len(targets) < 4 * _PROBE_TARGETS:
         return
-    picks = torch.randint(
-        len(targets), [_PROBE_TARGETS], generator=torch.Generator().manual_seed(0)
-    )
+    generator = torch.Generator().manual_seed(0)
+    picks = torch.randint(len(targets), [_PROBE_TARGETS], generator=generator, device="cpu")
     counts = search.count(targets[picks.to(targets.device)])
     # Leaving out the largest rows keeps one unlucky pick from refusing a partition that fits.
     typical = counts[counts.sum(1).argsort()[: _PROBE_TARGETS - 8]]

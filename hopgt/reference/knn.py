@@ -59,11 +59,11 @@ def search(
     dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
     x, y = (rows.detach().cpu().to_dense().double() for rows in (x, y))
     x, y = (rows if rows.dim() == 2 else rows[:, None] for rows in (x, y))
-    batch_x = torch.zeros(len(x), dtype=torch.int64) if batch_x is None else batch_x.cpu()
-    batch_y = torch.zeros(len(y), dtype=torch.int64) if batch_y is None else batch_y.cpu()
-    k = torch.as_tensor(k).cpu().expand(len(y))
+    batch_x = x.new_zeros(len(x), dtype=torch.int64) if batch_x is None else batch_x.cpu()
+    batch_y = y.new_zeros(len(y), dtype=torch.int64) if batch_y is None else batch_y.cpu()
+    k = torch.as_tensor(k, device="cpu").expand(len(y))
 
-    all_edges, all_distances = [torch.empty(2, 0, dtype=torch.int64)], [x.new_empty(0)]
+    all_edges, all_distances = [x.new_empty(2, 0, dtype=torch.int64)], [x.new_empty(0)]
     for graph in batch_y.unique():
         points = (batch_x == int(graph)).nonzero()[:, 0]
         rows = max(1, _PAIRS_AT_ONCE // max(1, len(points)))
