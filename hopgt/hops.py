@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -54,8 +55,17 @@ class Hops:
         return sets.Sets(self.counts, self._starts, self._members, self._bitmaps)
 
     @property
+    def _state(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return {name: value for name, value in self._state.items() if isinstance(value, Tensor)}
+
+    @cached_property
+    def _edge_starts(self) -> Tensor:
+        """Where each row starts in `edge_type`. Kept, or each mini-batch would sum all rows."""
+        return sets.offsets(self.counts[:, 1])
 
     @property
     def num_hops(self) -> int:
@@ -93,7 +103,8 @@ class Hops:
     def __getitem__(self, rows: Any) -> "Hops":
         """The targets picked by an index, a slice, a mask or a list of indices."""
         if isinstance(rows, slice):
-            rows = torch.arange(len(self), device=self.device)[rows]
+            picked = range(len(self))[rows]
+            rows = picked.start + picked.step * torch.arange(len(picked), device=self.device)
         rows = torch.as_tensor(rows, device=self.device)
         check = Checks("Hops[rows]")
         if rows.dtype == torch.bool:
@@ -106,8 +117,7 @@ class Hops:
             self._position("__getitem__", "rows", int(outside[0]), len(self))
         edge_type = self.edge_type
         if edge_type is not None and self.num_hops:
-            degrees = self.counts[:, 1]
-            edge_type = edge_type[sets.ranges(sets.offsets(degrees)[rows], degrees[rows])]
+            edge_type = edge_type[sets.ranges(self._edge_starts[rows], self.counts[rows, 1])]
         counts, starts, members, bitmaps = sets.select_rows(self._sets, rows, self.num_nodes)
         return replace(
             self,
@@ -163,7 +173,7 @@ class Hops:
         return index % size
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **vars(self)}
+        return {"format_version": FORMAT_VERSION, **self._state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("format_version") != FORMAT_VERSION:

@@ -44,6 +44,17 @@ def test_a_slice_is_the_partition_of_its_targets(rows, num_hops):
     assert_same_hops(hop_partition(num_hops=num_hops, **graph)[rows], expected)
 
 
+@pytest.mark.parametrize("rows", [slice(9, 4, -2), [9, 7, 5]])
+def test_a_mini_batch_allocates_only_for_its_own_rows(rows):
+    hops = hop_partition(num_hops=1, **typed_graph(10_000))
+    nbytes, expected = hops.nbytes, hops[torch.tensor([9, 7, 5])]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        batch = hops[rows]
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 10_000
+    assert_same_hops(batch, expected)
+    assert hops.nbytes == reload(hops.to("cpu")).nbytes == nbytes
+
+
 def test_neighbors_and_edge_index_agree(hops):
     for hop in range(5):
         member, row = hops.edge_index(hop)
