@@ -40,7 +40,7 @@ def pack(
 @kernel
 def _pack(
     x: tl.tensor,
-    stride: int,
+    stride: tl.tensor,
     att: tl.tensor,
     type_emb: tl.tensor,
     row_type: tl.tensor,

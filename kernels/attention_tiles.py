@@ -173,7 +173,7 @@ def _tiles_forward(
     q_panels: tl.tensor,
     k_panels: tl.tensor,
     v: tl.tensor,
-    v_stride: int,
+    v_stride: tl.tensor,
     att: tl.tensor,
     sets: "Sets",
     node_type: tl.tensor,

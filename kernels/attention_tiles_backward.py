@@ -106,7 +106,7 @@ def _tiles_backward(
     q_panels: tl.tensor,
     k_panels: tl.tensor,
     v: tl.tensor,
-    v_stride: int,
+    v_stride: tl.tensor,
     att: tl.tensor,
     sets: "Sets",
     node_type: tl.tensor,

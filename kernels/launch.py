@@ -14,6 +14,7 @@ def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, but the value of an argument annotated `tl.int64` never causes a recompilation.
 
     The interpreter ignores that annotation, so widen an index before it meets such a size.
+    Never annotate an argument `int`: Triton then passes it in 32 bits, whatever its value.
     """
     sizes = [name for name, kind in inspect.get_annotations(function).items() if kind is tl.int64]
     return triton.jit(function, do_not_specialize=sizes)

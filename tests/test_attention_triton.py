@@ -1,5 +1,6 @@
 """What only the Triton kernels of hop and edge attention can get wrong."""
 
+import inspect
 from importlib import import_module
 
 import pytest
@@ -8,8 +9,8 @@ import torch
 import hopgt
 from tests import test_edge_attention, test_hop_attention
 from tests.attention_cases import assert_equals_reference, interpreted, make_inputs, with_gradients
-from tests.support import assert_close, relative_error
-from tests.triton_compiler import ARCHITECTURES, assert_fits, compile_launches
+from tests.support import ROOT, assert_close, relative_error
+from tests.triton_compiler import ARCHITECTURES, assert_fits, compile_launches, triton
 
 hop_case, edge_case = test_hop_attention.make_case, test_edge_attention.make_case
 
@@ -139,6 +140,18 @@ def attend_hops(dtype, shape, everything, nodes=150, rows=9, hops=3, types=3):
 def attend_edges(dtype, shape, embedding, sizes=(11, 17, 60)):
     inputs, graph = edge_case(*sizes, shape, embedding)
     with_gradients(hopgt.ops.edge_attention, inputs, dtype, "cpu", **graph, dropout=0.1)
+
+
+def test_no_argument_is_forced_into_32_bits():
+    """The interpreter ignores annotations, and would not notice a stride of 2³¹ being cut."""
+    functions = [
+        function
+        for path in (ROOT / "kernels").glob("*.py")
+        for function in vars(import_module(f"hopgt.kernels.{path.stem}")).values()
+        if isinstance(function, triton.KernelInterface)
+    ]
+    assert functions
+    assert not [f.fn for f in functions if int in inspect.get_annotations(f.fn).values()]
 
 
 # Between them, they take every branch that is chosen at compile time.
