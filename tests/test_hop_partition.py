@@ -1,3 +1,6 @@
+import sys
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -167,3 +170,13 @@ def test_a_partition_of_terabytes_is_refused_but_its_sample_is_not():
     with pytest.raises(MemoryError, match=r"targets.*max_per_hop"):
         hop_partition(star, 2)
     assert hop_partition(star, 2, targets=leaves[:2], max_per_hop=9).counts[0].tolist() == [1, 1, 9]
+
+
+def test_the_threads_workspaces_fit_in_memory(monkeypatch, threads):
+    """However small the result, each thread may need 240 bytes a node."""
+    monkeypatch.setattr(sys.modules["hopgt.ops.hop_partition"], "memory_limit", lambda _: 10**6)
+    kernels = Mock(wraps=hopgt._native.cpu)
+    monkeypatch.setattr(hopgt._native, "cpu", kernels)
+    hop_partition(graphs.random_edges(1000, 4000), 2, num_nodes=1000, max_per_hop=2)
+    for kernel in kernels.count_hops, kernels.fill_hops:
+        assert kernel.call_args.args[-1] == min(threads, 2)

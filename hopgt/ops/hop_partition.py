@@ -17,6 +17,7 @@ from hopgt.ops.hop_partition_cuda import CudaSearch
 from hopgt.reference.random import draw_seed
 
 _PROBE_TARGETS = 512
+_WORKSPACE_BYTES = 240  # At most, for each node and each thread of the C++ search.
 
 
 @eager
@@ -121,22 +122,22 @@ class _CpuSearch:
         self.graph = group_edges(edge_index, num_nodes, with_ids=edge_type is not None)
         self.edge_type = None if edge_type is None else edge_type.long()
         self.num_hops, self.keep, self.seed = num_hops, keep, seed
+        affordable = memory_limit(edge_index.device) // 2 // (_WORKSPACE_BYTES * max(num_nodes, 1))
+        self.threads = max(1, min(torch.get_num_threads(), affordable))
 
     def count(self, targets: Tensor) -> Tensor:
         counts = targets.new_zeros(len(targets), self.num_hops + 1)
-        threads = torch.get_num_threads()
-        self.trail = _native.cpu.count_hops(self.graph, targets, self.keep, counts, threads)
+        self.trail = _native.cpu.count_hops(self.graph, targets, self.keep, counts, self.threads)
         return counts
 
     def fill(self, targets: Tensor, stored: sets.Sets, relations: Tensor | None) -> None:
         """`targets` must be those that were counted last."""
-        threads = torch.get_num_threads()
         _native.cpu.fill_hops(
-            self.graph, targets, self.trail, self.keep, self.seed, stored, threads
+            self.graph, targets, self.trail, self.keep, self.seed, stored, self.threads
         )
         if relations is not None and len(relations):
             _native.cpu.fill_relations(
-                self.graph, self.edge_type, targets, stored, relations, threads
+                self.graph, self.edge_type, targets, stored, relations, self.threads
             )
 
 
