@@ -75,7 +75,9 @@ def backward(problem: "Problem", z: Tensor, softmax: Tensor, dz: Tensor) -> list
     arguments = z, softmax, dz, dq, dq_slots, datt, dedge, records, first_edge_key, tile
     operands = list_operands(problem, runs)
     # Left to choose, ptxas may spill a little to fit one more program on a multiprocessor.
-    launch(_lists_backward, grid, z.device, *operands, *arguments, num_warps=warps, maxnreg=255)
+    # It trusts a given limit, even one that takes a program past a block's 65,536 registers.
+    options = {"num_warps": warps, "maxnreg": min(255, 2**16 // (32 * warps))}
+    launch(_lists_backward, grid, z.device, *operands, *arguments, **options)
     merge_sums(runs, dq_slots, dq)
     dq = dq if len(dq) == len(q) else dq.unflatten(0, sets.counts.shape).sum(1)
 

@@ -166,6 +166,7 @@ OTHER = {
     "float64, odd widths": (attend_hops, torch.float64, (3, 5, 70), True),
     "one channel": (attend_edges, torch.float32, (1, 1, 1), "none"),
     "very wide": (attend_edges, torch.float32, (1, 1500, 3), "none"),
+    "16 warps": (attend_edges, torch.float32, (1, 4096, 4096), "table"),
 }
 
 

@@ -40,7 +40,9 @@ def compile_launches(architecture, call, *arguments):
 
 def assert_fits(kernels, may_spill=False):
     assert kernels, "nothing was launched"
-    for name, _, _, stack_bytes, shared_bytes, _ in kernels:
+    for name, _, registers, stack_bytes, shared_bytes, ptx in kernels:
+        threads = int(re.search(r"\.reqntid (\d+)", ptx)[1])
+        assert registers * threads <= 2**16, f"{name}: {threads} threads of {registers} registers"
         assert shared_bytes <= SHARED_BYTES_LIMIT, f"{name}: {shared_bytes} bytes of shared memory"
         assert may_spill or not stack_bytes, f"{name}: {stack_bytes} bytes spilled"
 
