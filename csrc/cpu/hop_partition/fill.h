@@ -79,6 +79,8 @@ class alignas(64) Filler {
         only_lists = false;
       } else {
         out_[row] = {sets_.members.at<int32_t>(start), nullptr};
+        // The next hop's list follows, and rows are too scattered for the hardware to foresee it.
+        __builtin_prefetch(out_[row].list + count + 15, 1);
       }
     }
     if constexpr (!std::is_same_v<AnyFrontier, PackedFrontier>) {
