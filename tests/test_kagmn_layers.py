@@ -9,6 +9,7 @@ import hopgt
 from hopgt.nn import GraphMamba, SelectiveKNNConv, knn_pairs
 from hopgt.nn.pairs import adaptive_k
 from hopgt.nn.segments import segment_softmax
+from hopgt.nn.selection import PairDistance
 from hopgt.ops.sparse_rows import SparseRows
 from tests.graphs import random_edges, undirected
 from tests.support import assert_close
@@ -42,6 +43,15 @@ def test_sparse_product_has_both_gradients():
     matrix = SparseRows(torch.tensor([2, 0, 3]), torch.tensor([0, 3, 1, 1, 2]), torch.ones(5), 5)
     inputs = [torch.randn(*shape).double().requires_grad_() for shape in ([5, 3], [5])]
     assert torch.autograd.gradcheck(matrix.times, inputs)
+
+
+def test_pair_distances_and_their_gradient():
+    p = torch.randn(20, 3).double()[torch.arange(25) % 20].requires_grad_()  # Some coincide.
+    pairs = knn_pairs(p, random_edges(25, 60))
+    actual, expected = PairDistance.apply(p, pairs), (p[pairs.source] - p[pairs.target]).norm(dim=1)
+    assert_close(actual, expected)
+    grad = torch.randn_like(actual)
+    assert_close(*(torch.autograd.grad(d, p, grad)[0] for d in (actual, expected)))
 
 
 def test_adaptive_k():
