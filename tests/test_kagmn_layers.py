@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -143,7 +144,15 @@ def test_mamba_scans_in_priority_order_both_ways():
     assert_close(layer(x, edge_index), x + y[0, order.argsort()])
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+def test_without_ordering_adjacent_rows_do_not_meet():
+    """Or a table that is sorted by class would give its labels away."""
+    x = torch.randn(2000, 8, requires_grad=True)
+    GraphMamba(8, ordering=False)(x, NO_EDGES)[1000].square().sum().backward()
+    strongest = x.grad.norm(dim=1).topk(5).indices
+    assert ((strongest - 1000).abs() < 10).sum() == 1
+
+
+@pytest.mark.parametrize("kind", [*LAYERS, partial(GraphMamba, ordering=False)])
 def test_an_unsorted_batch_with_gaps_gives_each_graph_its_own_result(kind):
     layer = scrambled(kind(8).double())
     batch = torch.tensor([0] * 9 + [4] + [10**12] * 20)[torch.randperm(30)]

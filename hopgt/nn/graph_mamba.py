@@ -10,6 +10,7 @@ from hopgt.nn.hop_attention import quiet_linear
 from hopgt.nn.mamba import Mamba
 from hopgt.nn.pairs import check_graph
 from hopgt.nn.segments import segment_sum, shares
+from hopgt.reference.random import random_bits
 
 _LEVELS = 2**14
 """Priorities are compared in this many steps. Those of symmetric nodes differ by rounding, which
@@ -24,7 +25,7 @@ class GraphMamba(nn.Module):
     Args:
         width: of the input and the output.
         d_state, d_conv, expand: as in `Mamba`.
-        ordering: learn p, or scan in the order of the node numbers.
+        ordering: learn p, or scan in a fixed pseudo-random order.
     """
 
     def __init__(
@@ -57,17 +58,19 @@ class GraphMamba(nn.Module):
         if edge_weight is not None:
             check.floats("edge_weight", edge_weight, [edge_index.size(1)])
         tokens = F.layer_norm(x, [self.width])
-        key = x.new_zeros(len(x), dtype=torch.int64)
+        graph, cu_seqlens = x.new_zeros(len(x), dtype=torch.int64), None
+        if batch is not None:
+            _, graph, sizes = batch.unique(return_inverse=True, return_counts=True)
+            cu_seqlens = F.pad(sizes.cumsum(0), [1, 0])
         if self.priority is not None:
             priority = _priority(self.priority(tokens), edge_index, edge_weight)
             tokens = tokens * priority[:, None].to(tokens.dtype)  # A sort has no gradient.
             key = ((1 - priority.detach().nan_to_num()) * _LEVELS).round().long()
-
-        cu_seqlens = None
-        if batch is not None:
-            _, graph, sizes = batch.unique(return_inverse=True, return_counts=True)
-            key, cu_seqlens = key + graph * (_LEVELS + 1), F.pad(sizes.cumsum(0), [1, 0])
-        order = key.argsort(stable=True)
+        else:  # Not the node numbers: in a table sorted by class, they give the labels away.
+            rank = graph.argsort(stable=True).argsort()
+            rank = rank if cu_seqlens is None else rank - cu_seqlens[graph]
+            key = random_bits(rank.new_zeros(1), rank.new_zeros(1), rank)
+        order = (key + (graph << 32)).argsort(stable=True)
         y = self.block.both_ways(tokens.index_select(0, order), cu_seqlens)
         return x + self.dropout(torch.empty_like(y).index_copy_(0, order, y))
 
