@@ -96,12 +96,14 @@ def long_scan():
 
 
 @pytest.mark.parametrize("make", [long_partition, long_attention, long_knn, long_scan])
-def test_ctrl_c_stops_a_kernel(make, monkeypatch):
+@pytest.mark.parametrize("threads", [1, 2], indirect=True)
+def test_ctrl_c_stops_a_kernel(make, threads, monkeypatch):
     """Each call would take minutes. The signal is sent once a kernel has run for a while."""
-    call = make()
+    call, began = make(), []
 
     def interrupted(kernel, *arguments):
         timer = threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT])
+        began.append(time.process_time())
         timer.start()
         try:
             return kernel(*arguments)
@@ -109,11 +111,11 @@ def test_ctrl_c_stops_a_kernel(make, monkeypatch):
             timer.cancel()
 
     wrap_kernels(monkeypatch, interrupted)
-    previous, began = signal.signal(signal.SIGINT, signal.default_int_handler), time.process_time()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             call()
     finally:
         signal.signal(signal.SIGINT, previous)
     # Python would also raise it after a kernel that ran to its end.
-    assert time.process_time() - began < 10 * torch.get_num_threads()
+    assert time.process_time() - began[-1] < 10 * threads

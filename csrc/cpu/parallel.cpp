@@ -38,6 +38,20 @@ void run_on_threads(int threads, const std::function<void(int)>& work) {
 #endif
 }
 
+// Only the calling thread can run signal handlers, so it must not rest while others have work.
+void watch_signals_while(const std::atomic<int64_t>& unfinished) {
+  const auto start = Clock::now();
+  while (unfinished > 0) {
+    check_interrupt();
+    const auto waited = Clock::now() - start;
+    if (waited < std::chrono::milliseconds(10)) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 100, kSignalPeriod));
+    }
+  }
+}
+
 }  // namespace
 
 void check_interrupt() {
@@ -50,7 +64,7 @@ void check_interrupt() {
 }
 
 void parallel_for(int64_t tasks, int threads, const std::function<void(int64_t, int)>& body) {
-  std::atomic<int64_t> next_task = 0;
+  std::atomic<int64_t> next_task = 0, unfinished = tasks;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
   run_on_threads(static_cast<int>(std::min<int64_t>(threads, tasks)), [&](int thread) {
@@ -60,7 +74,9 @@ void parallel_for(int64_t tasks, int threads, const std::function<void(int64_t, 
       for (int64_t task = next_task++; task < tasks; task = next_task++) {
         check_interrupt();
         body(task, thread);
+        --unfinished;
       }
+      if (thread == 0) watch_signals_while(unfinished);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
