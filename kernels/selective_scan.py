@@ -4,6 +4,7 @@ The timeline is cut into spans until the programs fill the chip. Where a cut may
 sequence, a first pass finds what each span hands on from zero, and a short one chains those.
 """
 
+from collections import namedtuple
 from typing import Any
 
 import torch.nn.functional as F
@@ -23,6 +24,9 @@ WARP = 32
 # An H100 holds about a thousand programs of backward at a time.
 LANES, PROGRAMS = (4096, 1) if triton.knobs.runtime.interpret else (WARP, 4096)
 FEWEST_CHUNKS = 2  # In a span, so that the scratch of all spans stays about the size of `u`.
+
+# Triton 3.6 forgets the unit strides inside a nested tuple unless a constant follows them in it.
+_Tensors = namedtuple("_Tensors", [*ScanTensors._fields, "end"], defaults=[None])  # type: ignore[misc]
 
 
 def forward(
@@ -58,7 +62,7 @@ def backward(
         plan.chain(backward=True)
     parts = [None if grad is None or grad.dim() == 3 else plan.new_parts(grad) for grad in grads]
     outputs = [strided(x) if part is None else part for x, part in zip(grads, parts, strict=True)]
-    plan.launch(differentiate, *upstream, checkpoints, ScanTensors._make(outputs))
+    plan.launch(differentiate, *upstream, checkpoints, _Tensors(*outputs))
     for grad, part in zip(grads, parts, strict=True):
         if grad is not None and part is not None:
             grad.copy_(plan.add_parts(part, grad))
@@ -81,8 +85,8 @@ class _Plan:
         self.timeline = build_timeline(inputs.u, cu_seqlens, reverse)
         sizes = self.spans + 1, 2, self.shape.states, channels
         self.carries = inputs.u.new_zeros(sizes, dtype=self.dtype)
-        self.inputs = ScanTensors._make(
-            self._by_chunk(x) if x is not None and x.dim() == 4 else strided(x) for x in inputs
+        self.inputs = _Tensors(
+            *(self._by_chunk(x) if x is not None and x.dim() == 4 else strided(x) for x in inputs)
         )
 
     def launch(self, function: Any, *tensors: Any, spans: int | None = None) -> None:
