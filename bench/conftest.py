@@ -1,89 +1,100 @@
-"""Times hopgt beside its peers. The summary gives the speed-up of each case."""
+"""Times one contender of one case in each test, and reports the cases whose tests all passed."""
 
-from collections import defaultdict
-from time import perf_counter
+import os
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
-from bench.floor import ceilings, floor
+from bench import CORES, report
+from bench.cases import OURS, OURS_AVX2
+from bench.floor import floor
+from bench.timing import time_function, time_process
+from hopgt import _native
+from tests.support import ROOT
 
-_medians = defaultdict(dict)
-_floors = {}
+# Torch's workers stay bound. Other libraries' threads, and child processes, would all inherit this
+# thread's one core, and the peers would run at half their speed.
+os.environ.pop("OMP_PROC_BIND", None)
+os.sched_setaffinity(0, CORES)
 
 
-@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu(request):
-    """The device of a GPU case. Skips the case where there is none."""
-    if not torch.cuda.is_available():
+def pytest_configure(config):
+    config.option.benchmark_quiet = True  # The report replaces its table for each case.
+
+
+@pytest.fixture
+def record(entry, record_property):
+    """This test's line in the report."""
+    case = entry.case
+    line = {"subject": entry.subject, "case": entry.name, "contender": entry.contender}
+    record_property("record", line := line | {"device": case.device, "headline": case.headline})
+    return line
+
+
+@pytest.fixture
+def case(entry, record):
+    """The test's `Case`, with its threads set and torch seeded."""
+    case, threads = entry.case, torch.get_num_threads()
+    if case.device != "cpu" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    yield torch.device(request.param)
+    torch.manual_seed(0)
+    if case.threads is None:
+        yield case
+    else:
+        with threadpool_limits(case.threads):
+            torch.set_num_threads(case.threads)
+            yield case
+        torch.set_num_threads(threads)
     torch.cuda.empty_cache()
 
 
-def _finished(function):
-    def run():
-        result = function()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+@pytest.fixture
+def contender(entry, monkeypatch):
+    """The name of a peer, or "hopgt" with any instruction set."""
+    if entry.contender != OURS_AVX2:
+        return entry.contender
+    monkeypatch.setattr(_native, "cpu", import_module("hopgt._native.avx2"))
+    return OURS
+
+
+@pytest.fixture
+def measure(benchmark, entry, case, contender, record):
+    """`measure(function, work)` times `function()` and returns its result, which the test checks.
+
+    `work` gives the floor; see bench/floor.py. In place of a function, a list is a command, which
+    runs once and gives its standard output.
+    """
+
+    def run(function, work=None):
+        benchmark.group, benchmark.name = f"{entry.subject}, {entry.name}", entry.contender
+        if isinstance(function, list):
+            result, peak = time_process(benchmark, function)
+        else:
+            warms_up = contender == OURS or "compiled" in contender
+            result, peak = time_function(benchmark, function, case.device, warms_up)
+        if benchmark.stats:
+            stats = benchmark.stats.stats
+            record.update(seconds=stats.median, iqr=stats.iqr, rounds=stats.rounds, peak_bytes=peak)
+            if work is not None and entry.contender == OURS:
+                record["floor_seconds"], record["floor_resource"] = floor(work, case.device)
         return result
 
     return run
 
 
-def _warm_up(function):
-    """Compiles, and gives the scheduler time to spread new threads over the cores."""
-    until = perf_counter() + 0.5
-    while perf_counter() < until:
-        function()
-
-
-@pytest.fixture
-def measure(benchmark):
-    """`measure(case, contender, function)` times `function` after a warm-up; returns its result.
-
-    The contender "hopgt" is compared with the fastest other one of the same case. On a GPU it
-    also passes `work=Work(...)`, from bench/floor.py, and is compared with that floor.
-    """
-
-    def time(case, contender, function, work=None):
-        function = _finished(function)
-        _warm_up(function)
-        benchmark.group, benchmark.name = case, contender
-        result = benchmark(function)
-        if benchmark.stats:
-            _medians[case][contender] = benchmark.stats.stats.median
-            if work is not None and contender == "hopgt":
-                _floors[case] = floor(work)
-        return result
-
-    return time
-
-
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.section(f"speed-up over the fastest peer, {torch.get_num_threads()} threads")
-    for case, medians in _medians.items():
-        peers = {name: seconds for name, seconds in medians.items() if name != "hopgt"}
-        if peers and "hopgt" in medians:
-            peer, ours = min(peers, key=peers.get), medians["hopgt"]
-            terminalreporter.line(
-                f"{case}: {peers[peer] / ours:.1f}x "
-                f"(hopgt {ours * 1e3:.3g} ms, {peer} {peers[peer] * 1e3:.4g} ms)"
-            )
-    if _floors:
-        _report_floors(terminalreporter)
-
-
-def _report_floors(terminalreporter):
-    rate = ceilings()
-    terminalreporter.section(f"distance from the floor, {torch.cuda.get_device_name()}")
-    terminalreporter.line(
-        f"ceilings: {rate.nbytes / 1e12:.2f} TB/s, {rate.flops / 1e12:.0f} TFLOP/s in float32, "
-        f"{rate.tensor_flops / 1e12:.0f} TFLOP/s on tensor cores"
-    )
-    for case, (seconds, resource) in _floors.items():
-        ours = _medians[case]["hopgt"]
-        terminalreporter.line(
-            f"{case}: {ours / seconds:.1f}x the floor "
-            f"(hopgt {ours * 1e3:.3g} ms, {resource} {seconds * 1e3:.3g} ms)"
-        )
+    records = [
+        record | {"outcome": outcome}
+        for outcome in ("passed", "skipped", "failed", "error")
+        for test in terminalreporter.stats.get(outcome, [])
+        for name, record in getattr(test, "user_properties", [])
+        if name == "record"
+    ]
+    if rows := report.rows_of(records):
+        folder = Path(os.environ.get("OUT", ROOT / "build" / "benchmarks"))
+        terminalreporter.section("speed-up over the fastest peer")
+        terminalreporter.line(report.write(rows, folder))
+        terminalreporter.line(f"The table, its JSON and a plot are in {folder}")

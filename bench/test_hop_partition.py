@@ -1,152 +1,138 @@
-from functools import cache
+"""The hop partition, beside sparse and dense matrix products. Each starts from `edge_index`."""
 
-import numpy as np
-import pytest
-import scipy.sparse as sp
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
 import torch
+from torch_geometric.data import Data
 
 import hopgt
+from bench import cases, graphs, partition_peers
+from bench.cases import sweep
 from bench.floor import Work
-from tests import graphs
 
-
-@cache
-def make_case(name):
-    """(edge_index, num_nodes, targets, num_hops)"""
-    torch.manual_seed(0)
-    if name == "grid":
-        return graphs.grid(300), 90_000, torch.arange(90_000), 5
-    if name == "shuffled grid":
-        return torch.randperm(90_000)[graphs.grid(300)], 90_000, torch.arange(90_000), 5
-    if name == "molecules":
-        edge_index = graphs.molecules(4096)
-        return edge_index, int(edge_index.max()) + 1, torch.arange(int(edge_index.max()) + 1), 5
-    if name == "random":
-        return graphs.random_edges(200_000, 2_000_000), 200_000, torch.arange(4096), 3
-    if name == "bibliography":
-        return graphs.bibliography(), 26_128, torch.arange(4057), 4
-    graph = graphs.real(name)
-    return graph.edge_index, graph.num_nodes, graph.labelled, 4
-
-
-def ours(edge_index, num_nodes, targets, num_hops):
-    hops = hopgt.hop_partition(edge_index, num_hops, num_nodes=num_nodes, targets=targets)
-    return hops.counts.sum(0).tolist()
-
-
-def scipy_product(edge_index, num_nodes, targets, num_hops):
-    source, destination = edge_index.numpy()
-    adjacency = sp.csr_array((np.ones(len(source), bool), (destination, source)), (num_nodes,) * 2)
-    seen = frontier = sp.eye_array(num_nodes, dtype=bool, format="csr")[targets.numpy()]
-    levels = [frontier]
-    for hop in range(num_hops):
-        frontier = (frontier @ adjacency) > seen
-        levels.append(frontier)
-        if hop + 1 < num_hops:
-            seen = seen + frontier
-    return [level.nnz for level in levels]
-
-
-def graphblas_product(edge_index, num_nodes, targets, num_hops):
-    gb = pytest.importorskip("graphblas")
-    source, destination = edge_index.numpy()
-    adjacency = gb.Matrix.from_coo(destination, source, True, nrows=num_nodes, ncols=num_nodes)
-    frontier = gb.Matrix.from_coo(np.arange(len(targets)), targets.numpy(), True, ncols=num_nodes)
-    seen, levels = frontier.dup(), [frontier]
-    for hop in range(num_hops):
-        frontier = frontier.mxm(adjacency, gb.semiring.any_pair[bool]).new(mask=~seen.S)
-        levels.append(frontier)
-        if hop + 1 < num_hops:
-            seen(frontier.S) << True
-    return [level.nvals for level in levels]
-
-
-CONTENDERS = {"hopgt": ours, "SciPy": scipy_product, "graphblas": graphblas_product}
-
-
-@pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize(
-    "name", ["dblp", "freebase", "grid", "shuffled grid", "molecules", "random"]
-)
-def test_partition(measure, name, contender):
-    case = make_case(name)
-    pairs = measure(f"hop_partition, {name}", contender, lambda: CONTENDERS[contender](*case))
-    assert pairs == (scipy_product if contender == "hopgt" else ours)(*case)
-
-
-def adjacency_matrix(edge_index, num_nodes):
-    """Sparse, with a row per source."""
-    ones = torch.ones(edge_index.size(1), device=edge_index.device)
-    shape = num_nodes, num_nodes
-    return torch.sparse_coo_tensor(edge_index, ones, shape, check_invariants=False).coalesce()
-
-
-def dense_frontiers(adjacency, targets, num_hops):
-    """A product a hop, on a [nodes, targets] mask."""
-    frontier = torch.arange(adjacency.size(0), device=targets.device)[:, None] == targets
-    seen, levels = frontier.clone(), [frontier]
-    for _ in range(num_hops):
-        frontier = ((adjacency @ frontier.to(adjacency.dtype)) > 0) > seen
-        seen |= frontier
-        levels.append(frontier)
-    return levels
-
-
-def sparse_times_dense(edge_index, num_nodes, targets, num_hops):
-    adjacency = adjacency_matrix(edge_index, num_nodes).to_sparse_csr()
-    return dense_frontiers(adjacency, targets, num_hops)
-
-
-def tensor_core_product(edge_index, num_nodes, targets, num_hops):
-    padded = -(-num_nodes // 64) * 64
-    adjacency = edge_index.new_zeros(padded, padded, dtype=torch.bfloat16)
-    adjacency[edge_index[0], edge_index[1]] = 1
-    padding = targets.new_full([-len(targets) % 64], -1)
-    return dense_frontiers(adjacency, torch.cat([targets, padding]), num_hops)
-
-
-def sparse_times_sparse(edge_index, num_nodes, targets, num_hops):
-    """Gives the nodes within each distance, which spares it a difference of sparse matrices."""
-    loops = torch.arange(num_nodes, device=targets.device).expand(2, -1)
-    step = adjacency_matrix(torch.cat([edge_index.flip(0), loops], 1), num_nodes)
-    balls = [adjacency_matrix(loops, num_nodes).index_select(0, targets).coalesce()]
-    for _ in range(num_hops):
-        balls.append(torch.sparse.mm(balls[-1], step))
-    return balls
-
-
-def sizes_of_levels(levels):
-    if levels[0].is_sparse:
-        return np.diff([0, *(ball._nnz() for ball in levels)]).tolist()
-    return [int(level.count_nonzero()) for level in levels]
-
-
-# A dense frontier or matrix of the larger graphs would fill the device.
-GPU_PEERS = {
-    "bibliography": [sparse_times_dense, tensor_core_product],
-    "dblp": [sparse_times_dense, tensor_core_product],
-    "random": [sparse_times_dense, sparse_times_sparse],
-    "grid": [sparse_times_sparse],
-    "molecules": [sparse_times_sparse],
+SCIPY, GRAPHBLAS, DENSE, MASKS = "SciPy", "graphblas", "dense product", "edge masks"
+SPARSE_DENSE, SPARSE_SPARSE, TENSOR_CORES = "sparse × dense", "sparse × sparse", "tensor cores"
+PEERS = {
+    SCIPY: partition_peers.scipy_product,
+    GRAPHBLAS: partition_peers.graphblas_product,
+    DENSE: partition_peers.dense_product,
+    MASKS: partition_peers.edge_masks,
+    SPARSE_DENSE: partition_peers.sparse_times_dense,
+    SPARSE_SPARSE: partition_peers.sparse_times_sparse,
+    TENSOR_CORES: partition_peers.tensor_core_product,
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "peer"), [(name, peer) for name, peers in GPU_PEERS.items() for peer in [None, *peers]]
-)
-def test_partition_on_a_gpu(measure, gpu, name, peer):
-    edge_index, num_nodes, targets, num_hops = make_case(name)
-    expected = ours(edge_index, num_nodes, targets, num_hops)
-    edge_index, targets = edge_index.to(gpu), targets.to(gpu)
-    case = f"hop_partition on a GPU, {name}"
+@dataclass(frozen=True, kw_only=True)
+class Case(cases.Case):
+    """The peers neither sample nor keep types, so they do less where hopgt does."""
 
-    def partition():
-        return hopgt.hop_partition(edge_index, num_hops, num_nodes=num_nodes, targets=targets)
+    peers: tuple[str, ...] = (GRAPHBLAS, SCIPY)
+    graph: str = "random"
+    targets: int | None = None
+    hops: int = 3
+    max_per_hop: int | None = None
+    typed: bool = False
+    strided: bool = False
+    transform: bool = False
 
-    if peer is None:
-        hops = measure(case, "hopgt", partition, Work(edge_index.nbytes + partition().nbytes))
-        assert hops.counts.sum(0).tolist() == expected
+
+def on_a_gpu(*peers, **axes):
+    """A dense frontier or matrix of the larger graphs would fill the device."""
+    return Case(device="cuda", peers=peers, **axes)
+
+
+CASES = {
+    "DBLP, 4 hops": Case(graph="dblp", hops=4, peers=(GRAPHBLAS,), headline=True),
+    "300 × 300 grid, 5 hops": Case(graph="grid", hops=5, headline=True),
+    "4,096 molecules, 5 hops": Case(graph="4,096 molecules", hops=5, headline=True),
+    "Freebase, 4 hops": Case(graph="freebase", hops=4),
+    "base: 7,000 nodes, 56,000 random edges, 3 hops": Case(),
+    "tiny: 30 nodes": Case(graph="tiny", peers=(DENSE, SCIPY)),
+    "32 molecules": Case(graph="32 molecules"),
+    "large: 4,096 targets of 200,000 nodes": Case(graph="large", targets=4096),
+    "large with hubs, 256 targets": Case(graph="large with hubs", targets=256),
+    "huge: 1 target of 2 million nodes": Case(graph="huge", targets=1, peers=(MASKS, SCIPY)),
+    "huge: 64 targets": Case(graph="huge", targets=64, peers=(SCIPY,)),
+    "sparse: 1.5 edges a node": Case(graph="sparse"),
+    "dense: 200 edges a node": Case(graph="dense", peers=(DENSE, GRAPHBLAS)),
+    "hubs": Case(graph="hubs", hops=2),
+    "a star of 3,000 nodes": Case(graph="star", hops=2),
+    "grid with shuffled ids, 5 hops": Case(graph="shuffled grid", hops=5, peers=(GRAPHBLAS,)),
+    "a path of 20,000 nodes, 40 hops": Case(graph="path", hops=40),
+    "1 hop": Case(hops=1),
+    "2 hops": Case(hops=2),
+    "32 sampled of each set": Case(max_per_hop=32),
+    "node and edge types": Case(typed=True),
+    "strided int32": Case(strided=True),
+    "one thread": Case(threads=1),
+    "AddHops, tiny": Case(graph="tiny", transform=True, peers=(DENSE, SCIPY)),
+    "AddHops, base": Case(transform=True),
+    "GPU, bibliography": on_a_gpu(SPARSE_DENSE, TENSOR_CORES, graph="bibliography", hops=4),
+    "GPU, DBLP": on_a_gpu(SPARSE_DENSE, TENSOR_CORES, graph="dblp", hops=4),
+    "GPU, large": on_a_gpu(SPARSE_DENSE, SPARSE_SPARSE, graph="large", targets=4096),
+    "GPU, grid": on_a_gpu(SPARSE_SPARSE, graph="grid", hops=5),
+    "GPU, 4,096 molecules": on_a_gpu(SPARSE_SPARSE, graph="4,096 molecules", hops=5),
+}
+
+
+def problem(case, device):
+    edge_index, num_nodes, targets = graphs.load(case.graph)
+    if case.strided:
+        edge_index = edge_index.T.int().contiguous().T
+    targets = graphs.some(targets, case.targets)
+    return edge_index.to(device), num_nodes, targets.to(device), case.hops
+
+
+def with_hopgt(case, edge_index, num_nodes, targets, num_hops):
+    options = {"num_nodes": num_nodes, "max_per_hop": case.max_per_hop}
+    if len(targets) < num_nodes:
+        options["targets"] = targets
+    if case.typed:
+        options["node_type"] = torch.randint(4, [num_nodes])
+        options["edge_type"] = torch.randint(6, [edge_index.size(1)])
+    return partial(hopgt.hop_partition, edge_index, num_hops, **options)
+
+
+@lru_cache(1)
+def expected(case):
+    """The exact partition. Its first rows are checked with SciPy, and its sizes by each peer."""
+    edge_index, num_nodes, targets, num_hops = problem(case, "cpu")
+    hops = hopgt.hop_partition(edge_index, num_hops, num_nodes=num_nodes, targets=targets)
+    levels = partition_peers.scipy_product(edge_index, num_nodes, targets[:8], num_hops)
+    for hop, level in enumerate(levels):
+        row, member = level.sorted_indices().nonzero()
+        assert hops[:8].edge_index(hop).tolist() == [member.tolist(), row.tolist()]
+    return hops
+
+
+def as_transform(partition):
+    """A peer gets the same wrapper, which copies the graph."""
+
+    class Transform(hopgt.transforms.BaseTransform):
+        def forward(self, data):
+            data.hops = partition(data.edge_index, data.num_nodes)
+            return data
+
+    return Transform()
+
+
+@sweep("hop partition", CASES)
+def test_partition(case, contender, measure):
+    edge_index, num_nodes, targets, num_hops = arguments = problem(case, case.device)
+    exact, peer = expected(case), PEERS.get(contender)
+    run = partial(peer, *arguments) if peer else with_hopgt(case, *arguments)
+    if case.transform:
+        transform = hopgt.transforms.AddHops(num_hops)
+        if peer:
+            transform = as_transform(lambda *graph: peer(*graph, targets, num_hops))
+        run = partial(transform, Data(edge_index=edge_index, num_nodes=num_nodes))
+    result = measure(run, Work(edge_index.nbytes + (0 if case.max_per_hop else exact.nbytes)))
+    result = result.hops if case.transform else result
+    if peer:
+        assert partition_peers.sizes_of_levels(result) == exact.counts.sum(0).tolist()
+    elif case.max_per_hop:
+        assert torch.equal(result.counts, exact.counts.clamp(max=case.max_per_hop))
     else:
-        contender = peer.__name__.replace("_", " ")
-        levels = measure(case, contender, lambda: peer(edge_index, num_nodes, targets, num_hops))
-        assert sizes_of_levels(levels) == expected
+        assert all(map(torch.equal, result.to("cpu")._sets, exact._sets))

@@ -4,215 +4,244 @@ hopgt's results must equal the reference on a sample of the queries. The peers r
 they only need to come close to its distances.
 """
 
-from functools import cache
-from importlib import import_module
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
+import torch.nn.functional as F
 from scipy.spatial import cKDTree
 from sklearn.neighbors import NearestNeighbors
+from torch_geometric.data import Data
 
 import hopgt
+from bench import cases
+from bench.cases import GPU_TYPES, HALF_TYPES, sweep
 from bench.floor import Work
-from hopgt import _native
 from hopgt.data import read_tables
 from tests.support import real_graph
+
+PRODUCT, PADDED, FAISS = "product + top-k", "padded product + top-k", "faiss"
+SKLEARN, SKLEARN_CSR, TREE = "scikit-learn", "scikit-learn on CSR", "SciPy cKDTree"
+DENSE = (PRODUCT, FAISS, SKLEARN)
+CHECKED_QUERIES = 12
+
+DISTRIBUTIONS = {
+    "Gaussian": torch.randn,
+    "far clusters": lambda n, d: (
+        1000 * torch.randn(10, d)[torch.randint(10, [n])] + torch.randn(n, d)
+    ),
+    "heavy tails": lambda n, d: torch.randn(n, d) * (2 * torch.randn(n, 1)).exp(),
+    "low rank": lambda n, d: torch.randn(n, 3) @ torch.randn(3, d),
+    "duplicates": lambda n, d: torch.randn(50, d)[torch.randint(50, [n])],
+    "bits": lambda n, d: torch.randint(2, [n, d]).float(),
+    "words": lambda n, d: (torch.rand(n, d) < 0.02).float(),
+    "DBLP": lambda n, d: read_tables(real_graph("dblp"))["paper"].x,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case(cases.Case):
+    peers: tuple[str, ...] = DENSE
+    distribution: str = "Gaussian"
+    points: int = 6000
+    width: int = 64
+    queries: int | None = None  # None for `knn_graph`.
+    graphs: tuple[int, int, int] | None = None  # How many, and their least and most points.
+    k: int = 16
+    cosine: bool = False
+    strided: bool = False
+    transform: bool = False
+
+
+LARGE = Case(points=20_000, width=128)
+RAGGED = Case(graphs=(512, 20, 400), peers=(FAISS, PADDED))
+PAPERS = Case(distribution="DBLP", peers=(SKLEARN_CSR,))
+CLOUD = Case(points=100_000, width=3, peers=(TREE,))
+TINY = Case(points=30, width=8, k=4, peers=(PRODUCT, FAISS, TREE))
+CASES = {
+    "20,000 × 128": replace(LARGE, headline=True),
+    "20,000 × 128, as many other queries": replace(LARGE, queries=20_000, headline=True),
+    "512 graphs of 20 to 400 × 64": replace(RAGGED, headline=True),
+    "DBLP's papers, 14,328 × 4,231 words": replace(PAPERS, headline=True),
+    "100,000 × 3": replace(CLOUD, headline=True),
+    "base: 6,000 × 64, k = 16": Case(),
+    "tiny: 30 × 8, k = 4": TINY,
+    "tiny: 5 queries in 100 × 8": replace(TINY, points=100, queries=5),
+    "tiny: 8 graphs of 10 to 40 × 8": replace(TINY, graphs=(8, 10, 40), peers=(FAISS, PADDED)),
+    "300 × 64": Case(points=300),
+    "4,000 graphs of 10 to 40 × 3, k = 6": replace(RAGGED, graphs=(4000, 10, 40), width=3, k=6),
+    "1 query in 200,000 × 128": replace(LARGE, points=200_000, queries=1),
+    "30 queries in 200,000 × 128": replace(LARGE, points=200_000, queries=30),
+    "30 queries in 200,000 × 3": Case(
+        points=200_000, width=3, queries=30, peers=(*DENSE[:2], TREE)
+    ),
+    "50,000 queries in 100 × 64, k = 1": Case(points=100, queries=50_000, k=1),
+    **{f"width {width}": Case(width=width, peers=(TREE, PRODUCT)) for width in (1, 7)},
+    **{f"width {width}": Case(width=width) for width in (16, 48, 100, 256)},
+    "3,000 × 1,000": Case(points=3000, width=1000),
+    **{f"k = {k:,}": Case(k=k) for k in (1, 100, 1000)},
+    "cosine": Case(cosine=True),
+    **{name: Case(distribution=name) for name in ("far clusters", "heavy tails", "duplicates")},
+    "low rank": Case(distribution="low rank", peers=(*DENSE, TREE)),
+    "ties: random bits": Case(distribution="bits"),
+    "2 % of 500 words": Case(distribution="words", width=500, peers=(PRODUCT, SKLEARN_CSR)),
+    **{name: Case(dtype=dtype) for name, dtype in HALF_TYPES.items()},
+    "float64": Case(dtype=torch.float64),
+    "strided": Case(strided=True),
+    "one thread": Case(threads=1),
+    "AddKNNGraph, base": Case(transform=True),
+}
+ON_A_GPU = {
+    "20,000 × 128": replace(LARGE, peers=(PRODUCT, "flashlib")),
+    "20,000 × 128, other queries": replace(LARGE, queries=20_000, peers=(PRODUCT, "flashlib")),
+    "512 graphs": replace(RAGGED, peers=(PADDED,)),
+    "DBLP's papers": replace(PAPERS, peers=(PRODUCT,)),
+    "100,000 × 3": replace(CLOUD, peers=(PRODUCT, "flashlib")),
+    "30 queries in 200,000 × 128": replace(LARGE, points=200_000, queries=30, peers=(PRODUCT,)),
+}
+CASES |= {
+    f"GPU, {name}, {type_name}": replace(case, device="cuda", dtype=dtype)
+    for name, case in ON_A_GPU.items()
+    for type_name, dtype in GPU_TYPES.items()
+}
 
 
 class Search(NamedTuple):
     x: torch.Tensor
-    y: torch.Tensor | None = None  # None for `knn_graph`.
-    sizes: tuple[int, ...] = ()  # Of the graphs of a batch.
-    k: int = 16
-
-    @property
-    def queries(self):
-        return self.x if self.y is None else self.y
-
-    @property
-    def peer_k(self):
-        """In a self-search the peers find each point itself too."""
-        return self.k + (self.y is None)
-
-    def batch(self):
-        sizes = torch.tensor(self.sizes, device=self.x.device)
-        return torch.repeat_interleave(sizes) if self.sizes else None
+    y: torch.Tensor  # `x` itself for `knn_graph`.
+    sizes: list[int]  # Of the graphs of a batch.
+    k: int  # In a self-search the peers find each point itself too.
 
 
-def ragged():
-    sizes = torch.randint(20, 401, (512,)).tolist()
-    return Search(torch.randn(sum(sizes), 64), sizes=tuple(sizes))
+@lru_cache(1)
+def problem(case):
+    count, least, most = case.graphs or (0, 0, 0)
+    sizes = torch.randint(least, most + 1, [count]).tolist()
+    draw = DISTRIBUTIONS[case.distribution]
+    x = draw(sum(sizes) or case.points, case.width).to(case.device, case.dtype)
+    x = x.T.contiguous().T if case.strided else x
+    y = x if case.queries is None else draw(case.queries, case.width).to(x)
+    return Search(x, y, sizes, case.k + (y is x))
 
 
-def clusters():
-    centres = 1000 * torch.randn(10, 64)
-    return Search(centres[torch.randint(10, (10_000,))] + torch.randn(10_000, 64))
+# A contender returns the function to time. That gives each query's neighbours, nearest first.
 
 
-def gaussian(points, width, queries=None, k=16):
-    def draw():
-        return Search(torch.randn(points, width), queries and torch.randn(queries, width), k=k)
-
-    return draw
-
-
-def papers():
-    return Search(read_tables(real_graph("dblp"))["paper"].x)
-
-
-PRODUCT, PADDED = "product + top-k", "padded product + top-k"
-DENSE = [PRODUCT, "faiss", "scikit-learn"]
-
-# The input, the CPU's peers and the GPU's.
-CASES = {
-    "knn_graph, 20,000 x 128": (gaussian(20_000, 128), DENSE, [PRODUCT, "flashlib"]),
-    "knn, 20,000 x 128": (gaussian(20_000, 128, 20_000), DENSE, [PRODUCT, "flashlib"]),
-    "knn_graph, 512 graphs x 64": (ragged, ["faiss", PADDED], [PADDED]),
-    "knn_graph, DBLP papers": (papers, ["scikit-learn on CSR"], [PRODUCT]),
-    "knn_graph, 100,000 x 3": (gaussian(100_000, 3), ["SciPy cKDTree"], [PRODUCT, "flashlib"]),
-    "knn_graph, 10,000 x 16": (gaussian(10_000, 16), DENSE, []),
-    "knn_graph, 5,000 x 1,000": (gaussian(5000, 1000), DENSE, []),
-    "knn_graph, 10,000 x 64, k = 300": (gaussian(10_000, 64, k=300), DENSE, []),
-    "knn_graph, 10,000 x 64 in far clusters": (clusters, DENSE, []),
-    "knn, 30 queries, 200,000 x 128": (gaussian(200_000, 128, 30), DENSE, [PRODUCT]),
-    "knn_graph, 30 x 8": (gaussian(30, 8, k=4), [PRODUCT, "faiss"], []),
-}
+def with_hopgt(case, search):
+    x, y, sizes, _ = search
+    batch = torch.repeat_interleave(torch.tensor(sizes, device=x.device)) if sizes else None
+    if case.transform:
+        transform, data = hopgt.transforms.AddKNNGraph(case.k), Data(x=x)
+        return lambda: transform(data).knn_edge_index
+    if y is x:
+        return lambda: hopgt.knn_graph(x, case.k, batch, cosine=case.cosine)
+    return lambda: hopgt.knn(x, y, case.k, cosine=case.cosine)
 
 
-@cache
-def load(case):
-    torch.manual_seed(0)
-    return CASES[case][0]()
-
-
-# A contender prepares its input, and returns the function to time. That gives neighbours' indices,
-# nearest first: a matrix, or one for each graph.
-
-
-def with_hopgt(search):
-    batch = search.batch()
-    if search.y is None:
-        return lambda: hopgt.knn_graph(search.x, search.k, batch)[0].view(-1, search.k)
-    return lambda: hopgt.knn(search.x, search.y, search.k)[1].view(-1, search.k)
-
-
-def with_product(search):
-    x, k = search.x, search.peer_k
+def with_product(x, y, sizes, k):
     rows = 8192 if x.is_cuda else 256  # On a CPU, a block of distances should stay in the cache.
+    rows = max(rows, 2**20 // len(x))
 
     def run():
-        norms = x.square().sum(1)
-        blocks = (torch.addmm(norms, y, x.T, alpha=-2) for y in search.queries.split(rows))
+        norms = torch.linalg.vector_norm(x, dim=1).square_()
+        blocks = (torch.addmm(norms, block, x.T, alpha=-2) for block in y.split(rows))
         return torch.cat([block.topk(k, largest=False).indices for block in blocks])
 
     return run
 
 
-def with_padded_product(search):
-    sizes = torch.tensor(search.sizes, device=search.x.device)
-    is_real = torch.arange(max(search.sizes), device=sizes.device) < sizes[:, None]
+def with_padded_product(x, y, sizes, k):
+    is_real = (torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]).to(x.device)
 
     def run():
-        padded = search.x.new_zeros(*is_real.shape, search.x.shape[1])
-        padded[is_real] = search.x
+        padded = x.new_zeros(*is_real.shape, x.shape[1])
+        padded[is_real] = x
         norms = padded.square().sum(2).masked_fill_(~is_real, torch.inf)
         distances = torch.baddbmm(norms[:, None], padded, padded.mT, alpha=-2)
-        return distances.topk(search.peer_k, largest=False).indices[is_real]
+        return distances.topk(k, largest=False).indices[is_real]
 
     return run
 
 
-def with_faiss(search):
+def with_faiss(x, y, sizes, k):
     faiss = pytest.importorskip("faiss")
     faiss.omp_set_num_threads(torch.get_num_threads())
-    if not search.sizes:
-        return lambda: faiss.knn(search.queries.numpy(), search.x.numpy(), search.peer_k)[1]
-    graphs = [graph.numpy() for graph in search.x.split(search.sizes)]
-    return lambda: np.concatenate([faiss.knn(x, x, search.peer_k)[1] for x in graphs])
+    if not sizes:
+        x, y = x.numpy(), y.numpy()
+        return lambda: faiss.knn(y, x, k)[1]
+    graphs = [graph.numpy() for graph in x.split(sizes)]
+    return lambda: np.concatenate([faiss.knn(graph, graph, k)[1] for graph in graphs])
 
 
-def with_scikit_learn(search, layout=np.asarray):
-    x, y = layout(search.x.numpy()), layout(search.queries.numpy())
-    model = NearestNeighbors(n_neighbors=search.peer_k, n_jobs=torch.get_num_threads())
+def with_scikit_learn(x, y, sizes, k, layout=np.asarray):
+    x, y = layout(x.numpy()), layout(y.numpy())
+    model = NearestNeighbors(n_neighbors=k, n_jobs=torch.get_num_threads())
     return lambda: model.fit(x).kneighbors(y, return_distance=False)
 
 
-def with_scipy(search):
-    x, workers = search.x.numpy(), torch.get_num_threads()
-    return lambda: cKDTree(x).query(x, search.peer_k, workers=workers)[1]
+def with_scipy(x, y, sizes, k):
+    x, y, workers = x.numpy(), y.numpy(), torch.get_num_threads() if len(y) > 1000 else 1
+    return lambda: cKDTree(x, balanced_tree=False).query(y, k, workers=workers)[1]
 
 
-def with_flashlib(search):
+def with_flashlib(x, y, sizes, k):
     flash_knn = pytest.importorskip("flashlib").flash_knn
-    return lambda: flash_knn(search.queries, search.x, search.peer_k)[1]
+    return lambda: flash_knn(y, x, k)[1]
 
 
-CONTENDERS = {
-    "hopgt": with_hopgt,
+PEERS = {
     PRODUCT: with_product,
     PADDED: with_padded_product,
-    "faiss": with_faiss,
-    "scikit-learn": with_scikit_learn,
-    "scikit-learn on CSR": lambda search: with_scikit_learn(search, scipy.sparse.csr_matrix),
-    "SciPy cKDTree": with_scipy,
+    FAISS: with_faiss,
+    SKLEARN: with_scikit_learn,
+    SKLEARN_CSR: lambda *search: with_scikit_learn(*search, scipy.sparse.csr_matrix),
+    TREE: with_scipy,
     "flashlib": with_flashlib,
 }
 
 
-def pairings(column):
-    peers = {case: row[column] for case, row in CASES.items() if row[column]}
-    return [(case, name) for case, names in peers.items() for name in ["hopgt", *names]]
+def for_a_peer(case, rows):
+    """A peer is given float32 on the CPU, and unit vectors for the cosine, at no cost."""
+    rows = rows.float() if case.device == "cpu" else rows
+    return F.normalize(rows) if case.cosine else rows
 
 
-def check(search, contender, found):
-    """Compares the first queries, which lie in the first graph, with the reference."""
-    x, y = search.x[: search.sizes[0]] if search.sizes else search.x, search.queries[:20]
-    edges, distances = hopgt.reference.knn(x, y, search.peer_k, return_distance=True)
-    found = torch.as_tensor(found[:20]).cpu().long()
-    if contender != "hopgt":
-        actual = (x[found] - y[:, None]).norm(dim=2).flatten()
-        torch.testing.assert_close(actual, distances, rtol=0, atol=2e-3 * y.norm(dim=1).max())
-        return
-    for query, row in enumerate(edges[1].view(20, -1)):
-        expected = row[row != query][: search.k] if search.y is None else row
-        assert torch.equal(found[query], expected)
+@lru_cache(1)
+def expected(case):
+    """For the first queries of the first graph: its points, those queries, and their neighbours."""
+    x, y, sizes, k = problem(case)
+    x = x[: sizes[0]] if sizes else x
+    x, y = x.cpu(), y[: min(CHECKED_QUERIES, len(x))].cpu()
+    return x, y, hopgt.reference.knn(x, y, k, cosine=case.cosine)[1].view(len(y), k)
 
 
-@pytest.mark.parametrize(("case", "contender"), pairings(1))
-def test_cpu(measure, case, contender):
-    search = load(case)
-    check(search, contender, measure(case, contender, CONTENDERS[contender](search)))
-
-
-@pytest.mark.skipif(
-    "avx512" not in _native.INSTRUCTION_SETS, reason="AVX2 is the default or absent"
-)
-@pytest.mark.parametrize("case", CASES)
-def test_cpu_without_avx512(measure, monkeypatch, case):
-    monkeypatch.setattr(_native, "cpu", import_module("hopgt._native.avx2"))
-    check(load(case), "hopgt", measure(f"{case}, AVX2", "hopgt", with_hopgt(load(case))))
-
-
-def work(search):
+def work(case):
     """One product for each pair that needs one, and a pass over the inputs and the edges."""
-    x, queries = search.x, search.queries
-    pairs = sum(size**2 for size in search.sizes) or len(x) * len(queries)
-    is_self = search.y is None
-    nbytes = x.nbytes + (0 if is_self else queries.nbytes) + 16 * search.k * len(queries)
-    return Work(nbytes, tensor_flops=pairs * x.shape[1] * (1 if is_self else 2))
+    x, y, sizes, _ = problem(case)
+    nbytes = x.nbytes + (0 if y is x else y.nbytes) + 16 * case.k * len(y)
+    if case.width <= 3 or case.distribution in ("DBLP", "words"):  # An index skips most pairs.
+        return Work(nbytes)
+    pairs = sum(size**2 for size in sizes) or len(x) * len(y)
+    return Work(nbytes, tensor_flops=pairs * x.shape[1] * (1 if y is x else 2))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("case", "contender"), pairings(2))
-def test_gpu(measure, gpu, case, contender, dtype):
-    x, y, sizes, k = load(case)
-    search = Search(x.to(gpu, dtype), None if y is None else y.to(gpu, dtype), sizes, k)
-    found = measure(f"{case}, GPU, {dtype}", contender, CONTENDERS[contender](search), work(search))
-    if contender == "hopgt" or dtype == torch.float32:  # In bfloat16 the peers miss neighbours.
-        rounded = Search(
-            search.x.cpu().float(), None if y is None else search.y.cpu().float(), sizes, k
-        )
-        check(rounded, contender, found)
+@sweep("KNN", CASES)
+def test_knn(case, contender, measure):
+    search = problem(case)
+    x, y, nearest = expected(case)
+    if contender == "hopgt":
+        edges = measure(with_hopgt(case, search), work(case)).cpu()
+        found = edges[int(case.queries is not None)].view(-1, case.k)
+        for query, row in enumerate(nearest):
+            assert torch.equal(found[query], row if case.queries else row[row != query][: case.k])
+        return
+    rows = (for_a_peer(case, rows) for rows in search[:2])
+    found = torch.as_tensor(measure(PEERS[contender](*rows, *search[2:]))[: len(y)]).cpu().long()
+    if case.device == "cpu" or case.dtype == torch.float32:  # In bfloat16 they miss neighbours.
+        x, y = for_a_peer(case, x), for_a_peer(case, y)
+        distances = ((x[ids] - y[:, None]).norm(dim=2) for ids in (found, nearest))
+        torch.testing.assert_close(*distances, rtol=0, atol=2e-3 * y.norm(dim=1).max())

@@ -1,17 +1,72 @@
-"""The scan and the Mamba block, forward and backward, beside their peers."""
+"""The scan and its convolution, beside a loop over time and parallel scans."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import hopgt
+from bench import cases
+from bench.cases import GPU_TYPES, HALF_TYPES, WIDTHS, assert_all_close, compiled, step, sweep
 from bench.floor import Work
-from tests.scan_cases import leaves, scan_inputs
-from tests.support import assert_close
+from tests.scan_cases import channels_last, is_float, leaves, scan_inputs
 
-STATES = 16
-SIZES = {"batched": (4, 256, 2048), "long": (1, 128, 26128), "short": (4057, 128, 5)}  # b, d, L
-GPU_SIZES = SIZES | {"language model": (4, 1536, 2048), "a million short": (2**20, 16, 5)}
+LOOP, COMPILED_LOOP, PARALLEL = "loop", "compiled loop", "mambapy"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case(cases.Case):
+    """The compiler unrolls every step of the loop, so it takes short sequences only."""
+
+    peers: tuple[str, ...] = (LOOP, PARALLEL)
+    batch: int = 6
+    channels: int = 64
+    length: int = 500
+    states: int = 16
+    channels_adjacent: bool = False
+
+
+BATCHED = Case(batch=4, channels=256, length=2048, peers=(LOOP,))
+LONG = Case(batch=1, channels=128, length=26_128, peers=(PARALLEL,))
+SHORT = Case(batch=4057, channels=128, length=5, peers=(LOOP, COMPILED_LOOP))
+CASES = {
+    "batched: 4 × 256 × 2,048": replace(BATCHED, headline=True),
+    "long: 1 × 128 × 26,128": replace(LONG, headline=True),
+    "short: 4,057 × 128 × 5": replace(SHORT, headline=True),
+    "base: 6 × 64 × 500": Case(),
+    "tiny: 2 × 8 × 4, 4 states": Case(
+        batch=2, channels=8, length=4, states=4, peers=(LOOP, COMPILED_LOOP, PARALLEL)
+    ),
+    "20,000 × 48 × 2, 4 states": replace(SHORT, batch=20_000, channels=48, length=2, states=4),
+    **{f"{width} channels": Case(channels=width) for width in WIDTHS},
+    **{f"{states} states": Case(states=states) for states in (1, 7, 64)},
+    **{name: Case(dtype=dtype) for name, dtype in HALF_TYPES.items()},
+    "strided: channels adjacent": Case(channels_adjacent=True),
+    "one thread": Case(threads=1),
+    "forward alone": Case(backward=False),
+}
+ON_A_GPU = {
+    "batched": BATCHED,
+    "long": LONG,
+    "short": SHORT,
+    "language model": replace(BATCHED, channels=1536),
+    "a million short": replace(SHORT, batch=2**20, channels=16),
+}
+GPU_PEERS = (PARALLEL, "compiled associative_scan", "mamba-ssm")
+CASES |= {
+    f"GPU, {name}, {type_name}": replace(case, device="cuda", dtype=dtype, peers=GPU_PEERS)
+    for name, case in ON_A_GPU.items()
+    for type_name, dtype in GPU_TYPES.items()
+}
+CONV_CASES = {
+    "causal_conv, base": Case(peers=("conv1d",)),
+    "causal_conv, tiny": Case(batch=2, channels=8, length=4, peers=("conv1d",)),
+    "causal_conv, short, channels adjacent": replace(
+        SHORT, channels_adjacent=True, peers=("conv1d",)
+    ),
+}
 
 
 def around(recurrence):
@@ -54,109 +109,66 @@ def associative_states(decay, drive):
 
 SCANS = {
     "hopgt": lambda: hopgt.selective_scan,
-    "loop": lambda: loop,
-    "compiled loop": lambda: torch.compile(loop, dynamic=False),
-    "mambapy": lambda: parallel(pytest.importorskip("mambapy.pscan").pscan),
-    "compiled associative_scan": lambda: torch.compile(parallel(associative_states), dynamic=False),
+    LOOP: lambda: loop,
+    COMPILED_LOOP: lambda: compiled(loop),
+    PARALLEL: lambda: parallel(pytest.importorskip("mambapy.pscan").pscan),
+    "compiled associative_scan": lambda: compiled(parallel(associative_states)),
     "mamba-ssm": lambda: pytest.importorskip("mamba_ssm").selective_scan_fn,
 }
 
 
-def training_step(function, arguments, tensors, upstream):
-    def step():
-        y = function(**arguments)
-        return y, *torch.autograd.grad(y, tensors, upstream)
-
-    return step
-
-
-def scan_problem(sizes, transposed, device, dtype):
-    """The values do not depend on the memory order."""
-    torch.manual_seed(0)
-    options = {"optional": ("D", "z", "delta_bias"), "dtype": dtype, "transposed": transposed}
-    arguments = leaves(scan_inputs(*sizes, STATES, **options), device)
+@lru_cache(1)
+def problem(case):
+    sizes = case.batch, case.channels, case.length, case.states
+    arguments = scan_inputs(*sizes, optional=("D", "z", "delta_bias"), dtype=case.dtype)
     del arguments["return_last_state"]
-    tensors = [x for x in arguments.values() if torch.is_tensor(x)]
-    return arguments, tensors, arguments["z"].detach().clone()
+    return arguments
 
 
-def time_scan(measure, case, contender, sizes, transposed, device="cpu", dtype=torch.float32):
-    case = f"scan, {case}, {'channels' if transposed else 'time'} adjacent"
+def scan_step(case, contender, dtype=None):
+    arguments = problem(case)
     # The peers in PyTorch always get their own memory order, in which they are fastest.
-    order = transposed or contender not in ("hopgt", "mamba-ssm")
-    arguments, tensors, _ = problem = scan_problem(sizes, order, device, dtype)
-    # Forward reads the inputs and writes y. Backward reads as much, and writes their gradients.
-    # A state's step takes 7 operations forward and 13 backward, with an exponential counted as one.
-    nbytes = 3 * sum(x.nbytes for x in tensors) + 2 * arguments["u"].nbytes
-    work = None if device == "cpu" else Work(nbytes, 20 * arguments["u"].numel() * STATES)
-    results = measure(case, contender, training_step(SCANS[contender](), *problem), work)
-    if contender != "hopgt":
-        ours = training_step(
-            hopgt.selective_scan, *scan_problem(sizes, transposed, device, dtype)
-        )()
-        for actual, expected in zip(ours, results, strict=True):
-            assert_close(actual, expected, 1e-4 if dtype == torch.float32 else 2e-2)
+    if case.channels_adjacent or contender not in ("hopgt", "mamba-ssm"):
+        arguments = {
+            name: channels_last(x) if is_float(x) and x.dim() == 3 else x
+            for name, x in arguments.items()
+        }
+    arguments, scan = leaves(arguments, case.device, dtype), SCANS[contender]()
+    return step(lambda: scan(**arguments), [*filter(is_float, arguments.values())], case.backward)
 
 
-@pytest.mark.parametrize("contender", ["hopgt", "loop", "compiled loop", "mambapy"])
-@pytest.mark.parametrize("transposed", [False, True], ids=["time", "channels"])
-@pytest.mark.parametrize("case", SIZES)
-def test_scan(measure, case, transposed, contender):
-    if contender == "compiled loop" and case != "short":
-        pytest.skip("the compiler unrolls every step")
-    time_scan(measure, case, contender, SIZES[case], transposed)
+@lru_cache(1)
+def expected(case):
+    return scan_step(case, "hopgt", torch.float64 if case.device == "cpu" else torch.float32)()
 
 
-@pytest.mark.parametrize(
-    "contender", ["hopgt", "mambapy", "compiled associative_scan", "mamba-ssm"]
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("case", GPU_SIZES)
-def test_scan_on_gpu(measure, gpu, case, dtype, contender):
-    time_scan(measure, f"{case}, {dtype}, GPU", contender, GPU_SIZES[case], False, gpu, dtype)
+def work(case):
+    """Forward reads the inputs and writes y. Backward reads as much, and writes their gradients.
+
+    A state's step takes 7 operations forward and 13 backward, with an exponential counted as one.
+    """
+    u, inputs = problem(case)["u"], sum(x.nbytes for x in filter(is_float, problem(case).values()))
+    nbytes = 3 * inputs + 2 * u.nbytes if case.backward else inputs + u.nbytes
+    return Work(nbytes, (20 if case.backward else 7) * u.numel() * case.states)
 
 
-def transformers_block(width):
-    mamba = pytest.importorskip("transformers.models.mamba.modeling_mamba")
-    # Its default, a loop that indexes each step, takes time quadratic in L in backward.
-    return mamba.MambaMixer(mamba.MambaConfig(hidden_size=width, use_mambapy=True), 0)
+@sweep("selective scan", CASES)
+def test_scan(case, contender, measure):
+    results = measure(scan_step(case, contender), work(case))
+    assert_all_close(results, expected(case), 1e-4 if case.dtype == torch.float32 else 2e-2)
 
 
-def mambapy_block(width):
-    mamba = pytest.importorskip("mambapy.mamba")
-    return mamba.MambaBlock(mamba.MambaConfig(d_model=width, n_layers=1))
+def conv1d(x, weight, bias):
+    y = F.conv1d(x, weight[:, None], bias, padding=weight.size(1) - 1, groups=len(weight))
+    return F.silu(y[..., : x.size(2)])
 
 
-BLOCKS = {"hopgt": hopgt.nn.Mamba, "transformers": transformers_block, "mambapy": mambapy_block}
-
-
-def time_block(measure, case, contender, device):
-    batch, channels, length = SIZES[case]
-    ours = hopgt.nn.Mamba(channels // 2, device=device)
-    block = BLOCKS[contender](channels // 2).to(device)
-    block.load_state_dict(ours.state_dict())
-    x = torch.randn(batch, length, channels // 2, device=device, requires_grad=True)
-    upstream = torch.randn_like(x)
-
-    def step(module):
-        return training_step(lambda: module(x), {}, [x, *module.parameters()], upstream)
-
-    # Each matrix is in one product forward and two backward.
-    weights = sum(w.numel() for name, w in ours.named_parameters() if name.endswith("proj.weight"))
-    flops = batch * length * (6 * weights + 20 * channels * STATES)
-    work = None if device == "cpu" else Work(5 * x.nbytes, flops)
-    results = measure(f"Mamba block, {case}, {device}", contender, step(block), work)
-    for actual, expected in zip(step(ours)()[:2], results[:2], strict=True):
-        assert_close(actual, expected, 1e-4 if device == "cpu" else 2e-3)  # cuDNN uses TF32.
-
-
-@pytest.mark.parametrize("contender", BLOCKS)
-@pytest.mark.parametrize("case", SIZES)
-def test_block(measure, case, contender):
-    time_block(measure, case, contender, "cpu")
-
-
-@pytest.mark.parametrize("contender", BLOCKS)
-@pytest.mark.parametrize("case", SIZES)
-def test_block_on_gpu(measure, gpu, case, contender):
-    time_block(measure, case, contender, gpu)
+@sweep("selective scan", CONV_CASES)
+def test_convolution(case, contender, measure):
+    x = torch.randn(case.batch, case.channels, case.length)
+    x = channels_last(x) if case.channels_adjacent else x
+    inputs = [x, torch.randn(case.channels, 4), torch.randn(case.channels)]
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    convolve = hopgt.ops.causal_conv if contender == "hopgt" else conv1d
+    results = measure(step(lambda: convolve(*inputs), inputs), Work(5 * x.nbytes))
+    assert_all_close(results, step(lambda: hopgt.reference.causal_conv(*inputs), inputs)(), 1e-4)

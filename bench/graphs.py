@@ -1,0 +1,46 @@
+"""The graphs of the sweeps, by name."""
+
+from functools import cache
+
+import torch
+
+from tests import graphs
+
+_GENERATED = {
+    "tiny": lambda: graphs.undirected(graphs.random_edges(30, 40)),
+    "32 molecules": lambda: graphs.molecules(32),
+    "4,096 molecules": lambda: graphs.molecules(4096),
+    "grid": lambda: graphs.grid(300),
+    "small grid": lambda: graphs.grid(70),
+    "shuffled grid": lambda: torch.randperm(90_000)[graphs.grid(300)],
+    "path": lambda: graphs.undirected(torch.arange(20_000).unfold(0, 19_999, 1)),
+    "star": lambda: graphs.undirected(torch.arange(3000) * torch.tensor([[0], [1]])),
+    "sparse": lambda: graphs.random_edges(30_000, 45_000),
+    "random": lambda: graphs.random_edges(7000, 56_000),
+    "dense": lambda: graphs.random_edges(700, 150_000),
+    "hubs": lambda: graphs.random_edges(7000, 56_000, skew=5),
+    "large": lambda: graphs.random_edges(200_000, 2_000_000),
+    "large with hubs": lambda: graphs.random_edges(200_000, 2_000_000, skew=4),
+    "huge": lambda: graphs.random_edges(2_000_000, 10_000_000),
+    "bibliography": graphs.bibliography,
+}
+
+
+@cache
+def load(name):
+    """(edge_index, num_nodes, the nodes that a user would take as targets)"""
+    if name not in _GENERATED:
+        graph = graphs.real(name)
+        return graph.edge_index, graph.num_nodes, graph.labelled
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        edge_index = _GENERATED[name]().contiguous()
+    num_nodes = int(edge_index.max()) + 1
+    return edge_index, num_nodes, torch.arange(4057 if name == "bibliography" else num_nodes)
+
+
+def some(targets, count):
+    """`count` of the targets in a random order, or else all of them."""
+    if count is None:
+        return targets
+    return targets[torch.randperm(len(targets), generator=torch.Generator().manual_seed(0))[:count]]
