@@ -52,6 +52,20 @@ struct pybind11::detail::type_caster<hopgt::View> {
 
   bool load(handle tensor, bool) {
     if (tensor.is_none()) return true;
+    if (!describe(tensor)) return false;
+    const bool lacks_memory = !value.pointer && value.numel();
+    if (lacks_memory && !tensor.attr("_is_zerotensor")().cast<bool>()) {
+      throw value_error("no kernel takes a tensor that has no memory");
+    }
+    // Autograd's zeros have no memory, and that of `x.conj().imag` has the other sign.
+    if (!lacks_memory && !tensor.attr("is_neg")().cast<bool>()) return true;
+    const object copy = tensor.attr("new_empty")(tensor.attr("shape")).attr("copy_")(tensor);
+    loader_life_support::add_patient(copy);
+    return describe(copy);
+  }
+
+ private:
+  bool describe(handle tensor) {
     const tuple shape = tensor.attr("shape"), stride = tensor.attr("stride")();
     if (shape.size() > hopgt::View::kMaxRank) return false;
     value.pointer = reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>());

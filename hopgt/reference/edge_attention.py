@@ -53,7 +53,7 @@ def attend(
     hidden = q[row] + k[member]
     if e is not None:
         hidden = hidden + e
-    score = (att * leaky_relu(hidden, negative_slope)).sum(-1)
+    score = (att * leaky_relu(hidden, float(negative_slope))).sum(-1)
 
     highest = score.new_zeros(rows, heads).scatter_reduce(
         0, row[:, None].expand_as(score), score.detach(), "amax", include_self=False
