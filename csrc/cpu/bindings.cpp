@@ -42,7 +42,16 @@ py::list instruction_sets() {
   return names;
 }
 
+void explain_lack_of_memory(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::bad_alloc&) {
+    py::set_error(PyExc_MemoryError, "hopgt: a kernel's workspace does not fit in memory");
+  }
+}
+
 void bind(py::module_& module) {
+  py::register_local_exception_translator(explain_lack_of_memory);
   module.def("instruction_sets", &instruction_sets);
   def_kernel(module, "group_edges", &group_edges);
   py::class_<Trail>(module, "Trail", py::module_local());

@@ -53,8 +53,8 @@ def hop_partition(
         num_nodes = check.integer("num_nodes", num_nodes)
     if node_type is not None:
         check.indices("node_type", node_type, ["N" if num_nodes is None else num_nodes])
+        num_nodes = check.integer("num_nodes", len(node_type), highest=sets.MAX_NODES)
         check.in_range("node_type", node_type)
-        num_nodes = len(node_type)
     if num_nodes is None:
         num_nodes = stated_nodes
     needed_nodes = check.in_range("edge_index", edge_index, num_nodes)
