@@ -14,7 +14,7 @@ from torch import Tensor
 import hopgt
 from hopgt import _native
 from hopgt.ops import gpu
-from hopgt.ops.backend import CUDA_OPERATORS, OLDEST_TRITON, TRITON_OPERATORS, Backend, has_triton
+from hopgt.ops.backend import CUDA_OPERATORS, TRITON_OPERATORS, Backend, triton_obstacle
 
 TOLERANCE = 1e-5  # On ‖out − ref‖ / ‖ref‖, against float64. Integers must be equal.
 
@@ -151,9 +151,9 @@ def back_ends() -> Iterator[Kernels]:
     for name in _native.INSTRUCTION_SETS:
         default = " (default)" if name == _native.INSTRUCTION_SETS[-1] else ""
         yield Kernels(f"C++, {name}{default}", list(CASES), cpu, instruction_set=name)
-    no_triton = None if has_triton() else f"it needs Triton {OLDEST_TRITON} or later"
     if os.environ.get("TRITON_INTERPRET") == "1":
-        yield Kernels("Triton, interpreter", TRITON_OPERATORS, cpu, "triton", obstacle=no_triton)
+        reason = triton_obstacle(cpu)
+        yield Kernels("Triton, interpreter", TRITON_OPERATORS, cpu, "triton", obstacle=reason)
     if not torch.cuda.is_available():
         built = "" if find_spec("hopgt._native.cuda") else "not "
         yield Kernels("GPU", [], cpu, obstacle=f"torch sees none; the CUDA module is {built}built")
@@ -161,7 +161,8 @@ def back_ends() -> Iterator[Kernels]:
         device = torch.device("cuda", index)
         where = f"{device}, {torch.cuda.get_device_name(device)}"
         yield Kernels(f"CUDA, {where}", CUDA_OPERATORS, device, obstacle=gpu.obstacle(device))
-        yield Kernels(f"Triton, {where}", TRITON_OPERATORS, device, "triton", obstacle=no_triton)
+        reason = triton_obstacle(device)
+        yield Kernels(f"Triton, {where}", TRITON_OPERATORS, device, "triton", obstacle=reason)
 
 
 def largest_error(name: str, results: Sequence[Tensor]) -> float:

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import hopgt
 from hopgt import _native, backend_for, use_backend
-from hopgt.ops import backend
+from hopgt.ops import backend, gpu
 
 
 def test_a_choice_nests_and_stays_in_its_thread():
@@ -34,6 +35,30 @@ def test_other_devices_get_the_reference_with_one_warning():
     with pytest.warns(UserWarning, match="mps") as warnings:
         assert {backend_for(name, "mps") for name in ("knn", "hop_attention")} == {"reference"}
     assert len(warnings) == 1
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """A T4 and an A100, as torch would describe them."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda x: [(7, 5), (8, 0)][x.index])
+    for name in "triton_obstacle", "_fall_back":
+        monkeypatch.setattr(backend, name, cache(getattr(backend, name).__wrapped__))
+
+
+def test_a_gpu_before_ampere_gets_the_reference(two_gpus):
+    with pytest.warns(UserWarning, match=r"cuda:0: .*capability 8\.0 or later, not 7\.5") as caught:
+        assert {backend_for(name, "cuda:0") for name in backend.TRITON_OPERATORS} == {"reference"}
+    assert {backend_for(name, "cuda:1") for name in backend.TRITON_OPERATORS} == {"triton"}
+    assert len(caught) == 1
+
+
+def test_rocm_gets_no_kernel_for_nvidia(two_gpus, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.warns(UserWarning, match="ROCm"):
+        assert backend_for("selective_scan", "cuda:1") == "reference"
+    assert "ROCm" in gpu.obstacle(torch.device("cuda:1"))
 
 
 def test_unknown_names():

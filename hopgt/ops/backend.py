@@ -13,6 +13,8 @@ from typing import Any, Literal, TypeVar, get_args
 import torch
 from torch.torch_version import TorchVersion
 
+from hopgt.ops.gpu import NOT_NVIDIA
+
 Backend = Literal["native", "triton", "reference"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,15 +59,16 @@ def backend_for(name: str, device: torch.device | str) -> Backend:
     if name not in TRITON_OPERATORS + CUDA_OPERATORS:
         known = TRITON_OPERATORS + CUDA_OPERATORS
         raise ValueError(f"backend_for: expected a name among {known}, got {name!r}")
-    return _resolve(name, torch.device(device).type, _choice.forced)
+    return _resolve(name, torch.device(device), _choice.forced)
 
 
 @_constant
-def _resolve(name: str, device_type: str, forced: Backend | None) -> Backend:
+def _resolve(name: str, device: torch.device, forced: Backend | None) -> Backend:
+    device_type = device.type
     if forced == "reference":
         return "reference"
     if name in CUDA_OPERATORS:
-        return "native" if device_type in ("cpu", "cuda") else _fall_back(device_type)
+        return "native" if device_type in ("cpu", "cuda") else _fall_back(device)
     if forced == "triton":
         if device_type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             raise ValueError(
@@ -79,22 +82,25 @@ def _resolve(name: str, device_type: str, forced: Backend | None) -> Backend:
         raise ValueError(
             f"{name}: the native back end needs CPU tensors, got {device_type} tensors"
         )
-    return "triton" if device_type == "cuda" and has_triton() else _fall_back(device_type)
+    if device_type != "cuda":
+        return _fall_back(device)
+    return _fall_back(device, reason) if (reason := triton_obstacle(device)) else "triton"
 
 
 @cache
-def has_triton() -> bool:
-    """Whether a Triton that can compile the kernels is installed."""
-    return (
-        find_spec("triton") is not None
-        and TorchVersion(import_module("triton").__version__) >= OLDEST_TRITON
-    )
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on `device`, if they cannot. The CPU interprets them."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        if torch.version.hip:
+            return NOT_NVIDIA
+        if (found := torch.cuda.get_device_capability(device)) < (8, 0):
+            return f"the kernels need compute capability 8.0 or later, not {found[0]}.{found[1]}"
+    if find_spec("triton") and TorchVersion(import_module("triton").__version__) >= OLDEST_TRITON:
+        return None
+    return f"the kernels need Triton {OLDEST_TRITON} or later"
 
 
 @cache
-def _fall_back(device_type: str) -> Backend:
-    warnings.warn(
-        f"hopgt has no kernel for this {device_type} device, and uses the slower reference",
-        stacklevel=2,
-    )
+def _fall_back(device: torch.device, reason: str = "it has no kernels for it") -> Backend:
+    warnings.warn(f"hopgt uses the slower reference on {device}: {reason}", stacklevel=2)
     return "reference"

@@ -10,6 +10,7 @@ import torch
 from torch import cuda
 
 DEVICE_TYPE = "cuda"
+NOT_NVIDIA = "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
 
 
 class Limits(NamedTuple):
@@ -49,6 +50,8 @@ def limits(device: torch.device) -> Limits:
 
 def obstacle(device: torch.device) -> str | None:
     """Why the CUDA kernels cannot run on the GPU `device`, if they cannot."""
+    if torch.version.hip:  # Its devices are called "cuda" too.
+        return NOT_NVIDIA
     try:
         limits(device)
     except ModuleNotFoundError:
