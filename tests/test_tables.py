@@ -132,6 +132,9 @@ BAD_NODES = [
     ("id,label,split\nx,a,tset\n", "row 2: the split is 'tset'"),
     ("a,1\nid,age\nx,2\n", "row 1: 'a,1' is above the header"),
     ("id,a\nx,1\ny,2\nTotal,3\n", "row 4: 'Total' is a row of totals"),
+    ("```csv\nid\nx\n```\n", "row 4: '```' is a Markdown fence"),
+    ("id,label\nx,a\nid,label\ny,b\n", "row 3: the header is repeated"),
+    ("ID,0,1\nx,5,6\nID,0,1\ny,7,8\n", "row 3: the header is repeated"),
     (",id,a\n0,x,1\n", "column 1 has values but no name"),
     ("id,a,a\nx,1,2\n", "two columns are named 'a'"),
     ("id,label,Label\nx,1,2\n", "two columns are named 'label'"),
@@ -224,6 +227,21 @@ def test_formats_mix_and_types_are_sorted(tmp_path):
     assert (data["b"].ids, data["b"].x.tolist()) == (["10", "5"], [[1, 2], [3, 4]])
     assert (data["b"].classes, data["b"].y.tolist()) == (["10"], [0, -1])
     assert data["none"].x.shape == (0, 1)
+
+
+def test_ids_that_only_look_like_something_else(tmp_path):
+    files = {"nodes/a.tsv": "id\nNg, A.\nid\n", "nodes/b.csv": "id,label\nid,word\n"}
+    data = read_tables(write(tmp_path, files))
+    assert (data["a"].ids, data["b"].ids) == (["Ng, A.", "id"], ["id"])
+
+
+def test_long_integers_that_pandas_made_floats(tmp_path):
+    files = {
+        "nodes/user.parquet": {"id": [12345678901.0, 5.0], "label": [3e10, math.nan]},
+        EDGE_FILE: "src,dst\n5,12345678901\n",
+    }
+    user = read_tables(write(tmp_path, files))["user"]
+    assert (user.ids, user.classes) == (["12345678901", "5"], ["30000000000"])
 
 
 def test_another_number_settles_the_decimal_mark(tmp_path):

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,8 @@ def as_text(table: Table, name: str, values: pa.ChunkedArray | pa.Array) -> pa.A
     """Trimmed, with composed accents, and "" where a value is missing."""
     if pa.types.is_floating(values.type):  # What pandas makes of integers with gaps.
         values = pc.if_else(pc.is_nan(values), None, values)
+        with suppress(pa.ArrowInvalid):  # Arrow would write whole floats as 1.2e+10.
+            values = values.cast(pa.int64())
     try:
         text = values.cast(pa.string()).fill_null("")
     except pa.ArrowException:

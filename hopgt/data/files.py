@@ -195,8 +195,9 @@ def _find_header(path: Path, required: Sequence[str]) -> tuple[str, list[str], i
                 f"{path}, row {row}: {separator.join(other)[:60]!r} is above the header but could "
                 "be data; remove it, or move the header to the top"
             )
-    # With one column, what the sniffer found is part of an id.
-    return separator if len(cells) > 1 else ",", cells, len(above) + 1, line
+    if len(cells) == 1:  # What the sniffer found is part of an id.
+        separator = "\t" if path.suffix.lower() == ".tsv" else ","
+    return separator, cells, len(above) + 1, line
 
 
 def _blank(column: pa.ChunkedArray) -> np.ndarray:

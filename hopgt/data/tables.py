@@ -79,6 +79,8 @@ def _read_nodes(table: Table, store: Any, seed: int) -> pa.Array:
     ids = cells.names(table, "id")
     if (index := cells.first(pc.equal(ids, ""))) is not None:
         raise table.error(index, "the id is empty")
+    if table.separator:
+        _refuse_stray_rows(table, ids)
     earliest = cells.positions(ids, ids)
     for index in np.flatnonzero(earliest != np.arange(len(ids)))[:1]:
         cause = f"the id {ids[index].as_py()!r} repeats that of row {table.rows[earliest[index]]}"
@@ -99,6 +101,17 @@ def _read_nodes(table: Table, store: Any, seed: int) -> pa.Array:
         if classes:
             set_labels(store, y, classes, read_split(table, y), seed)
     return ids
+
+
+def _refuse_stray_rows(table: Table, ids: pa.Array) -> None:
+    """Lines of a text file that have the right number of cells, and yet are no nodes."""
+    if (index := cells.first(pc.match_substring_regex(ids, "^(```+|~~~+)$"))) is not None:
+        raise table.error(index, f"{ids[index].as_py()!r} is a Markdown fence; remove it")
+    index = cells.first(pc.equal(pc.ascii_lower(ids), "id"))
+    if index is not None and len(table.columns) > 1:  # Alone, it may be a word of a vocabulary.
+        row = {name.lower(): column[index].as_py() for name, column in table.columns.items()}
+        if all(cell.strip().lower() == name for name, cell in row.items()):
+            raise table.error(index, "the header is repeated; remove it")
 
 
 def _refuse_totals(table: Table, store: Any) -> None:
