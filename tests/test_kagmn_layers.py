@@ -131,6 +131,18 @@ def test_a_dropped_pair_does_not_spoil_the_softmax():
     assert weight.tolist() == pytest.approx([0.881, 0.119, 0, 0], abs=1e-3)
 
 
+@pytest.mark.parametrize("gap", [6, 12, 100])
+def test_a_node_whose_neighbours_are_all_of_a_shunned_type(gap):
+    x, edge_index = torch.randn(3, 4), torch.tensor([[1, 2], [0, 0]])
+    layer, types = SelectiveKNNConv(4, num_node_types=2), torch.tensor([0, 1, 1])
+    expected = layer(x, edge_index, node_type=types)
+    layer.layers[0].log_w.data[0, 1] = -gap
+    out = layer(x, edge_index, node_type=types)
+    assert_close(out, expected)  # Its one w cancels.
+    out.sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
+
+
 def test_mamba_scans_in_priority_order_both_ways():
     x, edge_index = torch.randn(12, 8).double(), random_edges(12, 30)
     layer = scrambled(GraphMamba(8).double())

@@ -11,7 +11,8 @@ def segment_sum(values: Tensor, group: Tensor, num_groups: int) -> Tensor:
 def shares(values: Tensor, group: Tensor, num_groups: int) -> Tensor:
     """Each value over the sum of its group, or over 1 where that is zero."""
     total = segment_sum(values, group, num_groups)
-    return values * total.masked_fill(total == 0, 1).reciprocal().index_select(0, group)
+    # The gradient of a reciprocal would overflow for sums below 1e-19.
+    return values / total.masked_fill(total == 0, 1).index_select(0, group)
 
 
 def segment_softmax(

@@ -15,6 +15,7 @@ from hopgt.ops import selective_scan
 
 _MASK_WIDTH = 8  # Of each mask's hidden layer.
 _STATES = 4
+_LEAST_W = 1e-24  # Where all of a node's neighbours have it, their sum must still divide.
 
 
 class SelectiveKNNConv(nn.Module):
@@ -113,7 +114,7 @@ class _Layer(nn.Module):
     def forward(self, h: Tensor, neighborhood: Neighborhood, coefficient: Tensor) -> Tensor:
         pairs, own = neighborhood.pairs, self.dropout(h)
         if self.log_w is not None:
-            w = (LOG_GAIN * self.log_w.to(coefficient.dtype)).softmax(1)
+            w = (LOG_GAIN * self.log_w.to(coefficient.dtype)).softmax(1).clamp(min=_LEAST_W)
             coefficient = coefficient * by_type_pair(w, pairs)
         coefficient = shares(coefficient, pairs.target, len(h))
         message = pairs.nodes.times(own.to(coefficient.dtype), coefficient).to(h.dtype)
