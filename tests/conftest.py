@@ -31,9 +31,13 @@ CUDA_KERNELS = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each random example takes a second in Triton's interpreter, and a compilation on a GPU."""
     for item in items:
-        if "[triton" in item.name and is_hypothesis_test(item.obj):
+        if "threads" in item.fixturenames:
+            item.extra_keyword_matches.add("threads")
+        # Each random example takes a second in Triton's interpreter, and a compilation on a GPU.
+        if "[triton" in item.name and (
+            is_hypothesis_test(item.obj) or item.path.stem == "test_properties"
+        ):
             item.add_marker(pytest.mark.slow)
 
 
@@ -56,7 +60,7 @@ def instruction_set(request, monkeypatch):
     monkeypatch.setattr(_native, "cpu", import_module(f"hopgt._native.{request.param}"))
 
 
-@pytest.fixture(params=[1, 2, 5])
+@pytest.fixture(params=[5] if "HOPGT_SANITIZER" in os.environ else [1, 2, 5])
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)

@@ -19,6 +19,16 @@ using Clock = std::chrono::steady_clock;
 // Handlers need the GIL, for which a busy interpreter makes us wait up to 5 ms.
 constexpr auto kSignalPeriod = std::chrono::milliseconds(100);
 
+#ifdef __SANITIZE_THREAD__
+constexpr bool kDealTasksInTurn = true;  // So that tasks of any length meet on different threads.
+#else
+constexpr bool kDealTasksInTurn = false;
+#endif
+
+// The counters order nothing, or ThreadSanitizer would miss races between tasks that follow in
+// time.
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
 struct Abandoned {};
 
 thread_local const std::atomic<bool>* loop_failed = nullptr;
@@ -41,7 +51,7 @@ void run_on_threads(int threads, const std::function<void(int)>& work) {
 // Only the calling thread can run signal handlers, so it must not rest while others have work.
 void watch_signals_while(const std::atomic<int64_t>& unfinished) {
   const auto start = Clock::now();
-  while (unfinished > 0) {
+  while (unfinished.load(kRelaxed) > 0) {
     check_interrupt();
     const auto waited = Clock::now() - start;
     if (waited < std::chrono::milliseconds(10)) {
@@ -55,7 +65,7 @@ void watch_signals_while(const std::atomic<int64_t>& unfinished) {
 }  // namespace
 
 void check_interrupt() {
-  if (loop_failed && loop_failed->load(std::memory_order_relaxed)) throw Abandoned{};
+  if (loop_failed && loop_failed->load(kRelaxed)) throw Abandoned{};
   if (is_worker) return;
   const auto now = Clock::now();
   if (now - last_signal_check < kSignalPeriod) return;
@@ -67,14 +77,17 @@ void parallel_for(int64_t tasks, int threads, const std::function<void(int64_t, 
   std::atomic<int64_t> next_task = 0, unfinished = tasks;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
-  run_on_threads(static_cast<int>(std::min<int64_t>(threads, tasks)), [&](int thread) {
+  const int team = static_cast<int>(std::min<int64_t>(std::max(threads, 1), tasks));
+  run_on_threads(team, [&](int thread) {
     const auto* outer_failed = std::exchange(loop_failed, &failed);
     const bool was_worker = std::exchange(is_worker, is_worker || thread > 0);
     try {
-      for (int64_t task = next_task++; task < tasks; task = next_task++) {
+      for (int64_t turn = thread;; turn += team) {
+        const int64_t task = kDealTasksInTurn ? turn : next_task.fetch_add(1, kRelaxed);
+        if (task >= tasks) break;
         check_interrupt();
         body(task, thread);
-        --unfinished;
+        unfinished.fetch_sub(1, kRelaxed);
       }
       if (thread == 0) watch_signals_while(unfinished);
     } catch (...) {
