@@ -12,6 +12,8 @@ def as_edge_index(graph: Any) -> tuple[Any, int | None]:
 
     Sparse matrices follow PyG's `adj_t`: a row is a destination. Other input passes through.
     """
+    if type(graph) is Tensor and graph.layout is torch.strided:
+        return graph, None
     if _is_instance(graph, "torch_sparse", "SparseTensor"):
         row, column, _ = graph.coo()
         return torch.stack([column, row]), max(graph.sparse_sizes())

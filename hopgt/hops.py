@@ -44,11 +44,20 @@ class Hops:
         node_type: Tensor | None,
         edge_type: Tensor | None,
     ) -> "Hops":
-        limits = [
-            int(ids.max()) + 1 if ids is not None and len(ids) else 0
-            for ids in (node_type, edge_type)
-        ]
-        return cls(targets, stored.counts, num_nodes, node_type, edge_type, *stored[1:], *limits)
+        hops = object.__new__(cls)
+        vars(hops).update(  # A frozen class's constructor takes longer than a tiny search.
+            targets=targets,
+            counts=stored.counts,
+            num_nodes=num_nodes,
+            node_type=node_type,
+            edge_type=edge_type,
+            _starts=stored.starts,
+            _members=stored.members,
+            _bitmaps=stored.bitmaps,
+            _num_node_types=_limit(node_type),
+            _num_relations=_limit(edge_type),
+        )
+        return hops
 
     @property
     def _sets(self) -> sets.Sets:
@@ -218,6 +227,10 @@ class Hops:
             and not (num_nodes % 64 and (self._bitmaps[:, -1] >> num_nodes % 64).any())
         ):
             raise ValueError("the sets do not match their counts")
+
+
+def _limit(ids: Tensor | None) -> int:
+    return int(ids.max()) + 1 if ids is not None and len(ids) else 0
 
 
 torch.serialization.add_safe_globals([Hops])

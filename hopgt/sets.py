@@ -56,8 +56,10 @@ class Layout(NamedTuple):
         return 2 * self.counts.nbytes + 4 * self.num_members + 8 * bitmaps * words
 
     def allocate(self) -> Sets:
-        members = self.counts.new_empty(self.num_members, dtype=torch.int32)
-        return Sets(self.counts, self.starts, members, self.counts.new_empty(self.bitmaps_shape))
+        device = self.counts.device
+        members = torch.empty(self.num_members, dtype=torch.int32, device=device)
+        bitmaps = torch.empty(*self.bitmaps_shape, dtype=torch.int64, device=device)
+        return Sets(self.counts, self.starts, members, bitmaps)
 
 
 def offsets(counts: Tensor) -> Tensor:

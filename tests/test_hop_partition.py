@@ -82,6 +82,52 @@ def test_many_targets_on_any_number_of_threads(threads, make, max_per_hop):
     assert_equals_reference("cpu", edge_index, 3, edge_type=edge_type, max_per_hop=max_per_hop)
 
 
+def with_a_hub(num_nodes, sources):
+    """Sparse and random, but for the edges from `sources` into node 0."""
+    into_hub = torch.stack([sources, torch.zeros_like(sources)])
+    edge_index = torch.cat([graphs.random_edges(num_nodes, 2 * num_nodes), into_hub], 1)
+    return edge_index[:, torch.randperm(edge_index.size(1))]
+
+
+# See `HopGraph`, `share_little`, `count_alone` and `NodeSorter` in csrc/cpu/hop_partition.
+ROUTES = {
+    "only the edges in reach": lambda: (with_a_hub(40_000, torch.arange(300) * 99), 4),
+    "too many edges in reach": lambda: (with_a_hub(3000, torch.arange(3000) % 70), 3),
+    "too many nodes in reach": lambda: (
+        torch.cat([with_a_hub(3000, torch.arange(800)), torch.full((2, 4000), 2999)], 1),
+        3,
+    ),
+    "alone, with bitmaps": lambda: (graphs.random_edges(3000, 60_000), 3),
+    "alone, all nodes": lambda: (graphs.random_edges(600, 800), 600),
+    "alone, and then together": lambda: (graphs.random_edges(1000, 20_000, skew=2), 80),
+    "a frontier past a batch of rows": lambda: (graphs.random_edges(20_000, 240_000), 2),
+}
+
+
+@pytest.mark.parametrize("max_per_hop", [None, 1, 50])
+@pytest.mark.parametrize("route", ROUTES)
+def test_targets_searched_one_at_a_time(instruction_set, route, max_per_hop):
+    edge_index, num_targets = ROUTES[route]()
+    options = {"edge_type": torch.randint(9, [edge_index.size(1)]), "max_per_hop": max_per_hop}
+    assert_equals_reference("cpu", edge_index, 3, targets=torch.arange(num_targets), **options)
+
+
+@pytest.mark.parametrize("num_targets", [0, 3, 200])
+def test_few_targets_in_a_large_graph(threads, num_targets):
+    edge_index = with_a_hub(70_000, torch.arange(500)).T.contiguous().T
+    options = {"edge_type": torch.randint(9, [edge_index.size(1)]), "num_nodes": 70_000}
+    assert_equals_reference("cpu", edge_index, 2, targets=torch.arange(num_targets), **options)
+
+
+@pytest.mark.parametrize(("bad", "message"), [(-1, "got -1"), (9, r"\[0, 9\), got 9")])
+@pytest.mark.parametrize("place", [0, 2**16 - 1, 2**16, -1])
+def test_one_bad_index_among_many(instruction_set, place, bad, message):
+    edge_index = torch.zeros(2, 70_001, dtype=torch.int64)
+    edge_index.view(-1)[place] = bad
+    with pytest.raises(IndexError, match=message):
+        hop_partition(edge_index, 1, num_nodes=9)
+
+
 def test_paths_run_toward_the_target(search_device):
     hops = hop_partition(PATH.to(search_device), 2)
     assert hops.neighbors(2, 2).tolist() == [0]
@@ -173,7 +219,7 @@ def test_a_partition_of_terabytes_is_refused_but_its_sample_is_not():
 
 
 def test_the_threads_workspaces_fit_in_memory(monkeypatch, threads):
-    """However small the result, each thread may need 240 bytes a node."""
+    """However small the result, each thread may need 248 bytes a node."""
     monkeypatch.setattr(sys.modules["hopgt.ops.hop_partition"], "memory_limit", lambda _: 10**6)
     kernels = Mock(wraps=hopgt._native.cpu)
     monkeypatch.setattr(hopgt._native, "cpu", kernels)

@@ -112,7 +112,7 @@ PAST_A_LIMIT = {
     "queries": (lambda: hopgt.knn(zeros(1, 1), zeros(2**31, 1), 1), TOO_MANY),
     "all nodes as targets": (lambda: partition(num_nodes=2**31 - 1), TOO_LARGE),
     "hops": (lambda: partition(2**28), TOO_LARGE),
-    "workspace": (lambda: partition(num_nodes=30_000_000, targets=ids(1)), NO_WORKSPACE),
+    "workspace": (lambda: partition(num_nodes=60_000_000, targets=ids(1)), NO_WORKSPACE),
     "sets of 125 GB": (lambda: hopgt.hop_partition(star(10**6), 2), TOO_LARGE),
     "sets of 0.8 GB": (lambda: hopgt.hop_partition(star(80_000), 2), TOO_LARGE),
     "neighbours of 16 TB": (lambda: hopgt.knn_graph(zeros(10**6, 1), 10**6), TOO_LARGE),

@@ -31,7 +31,7 @@ def test_search_cases_pass_on_the_cuda_kernels(cuda_device):
 
 
 def _wrong_relation(kernel):
-    return lambda *arguments: (kernel(*arguments), arguments[4][:1].add_(1))
+    return lambda *arguments: (kernel(*arguments), arguments[3][:1].add_(1))
 
 
 def _nan(kernel):

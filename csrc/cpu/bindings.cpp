@@ -54,7 +54,9 @@ void bind(py::module_& module) {
   py::register_local_exception_translator(explain_lack_of_memory);
   module.def("instruction_sets", &instruction_sets);
   def_kernel(module, "group_edges", &group_edges);
-  py::class_<Trail>(module, "Trail", py::module_local());
+  py::class_<HopSearch>(module, "HopSearch", py::module_local());
+  def_kernel(module, "index_bounds", &index_bounds);
+  def_kernel(module, "prepare_hops", &prepare_hops);
   def_kernel(module, "count_hops", &count_hops);
   def_kernel(module, "fill_hops", &fill_hops);
   def_kernel(module, "fill_relations", &fill_relations);

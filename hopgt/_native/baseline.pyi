@@ -3,31 +3,28 @@ from torch import Tensor
 # Records are tuples in the order of the C++ struct's fields.
 Record = tuple[object, ...]
 
-class Trail: ...
+class HopSearch: ...
 
 def instruction_sets() -> list[str]: ...
 def group_edges(edge_index: Tensor, grouped: Record, threads: int, /) -> None: ...
-def count_hops(
-    graph: Record, targets: Tensor, keep: int, counts: Tensor, threads: int, /
-) -> Trail: ...
-def fill_hops(
-    graph: Record,
-    targets: Tensor,
-    trail: Trail,
+def index_bounds(indices: Tensor, threads: int, /) -> tuple[int, int]: ...
+def prepare_hops(
+    edge_index: Tensor,
+    num_nodes: int,
+    targets: Tensor | None,
+    num_hops: int,
     keep: int,
     seed: int,
-    sets: Record,
+    with_ids: bool,
     threads: int,
     /,
-) -> None: ...
+) -> HopSearch: ...
+def count_hops(
+    search: HopSearch, targets: Tensor, counts: Tensor, starts: Tensor, threads: int, /
+) -> tuple[int, int]: ...
+def fill_hops(search: HopSearch, members: Tensor, bitmaps: Tensor, threads: int, /) -> None: ...
 def fill_relations(
-    graph: Record,
-    edge_type: Tensor | None,
-    targets: Tensor,
-    sets: Record,
-    relations: Tensor,
-    threads: int,
-    /,
+    search: HopSearch, members: Tensor, edge_type: Tensor | None, relations: Tensor, threads: int, /
 ) -> None: ...
 def attention_forward(
     problem: Record,

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args
 import torch
 from torch.torch_version import TorchVersion
 
-from hopgt.ops.gpu import NOT_NVIDIA
+from hopgt.ops import gpu
 
 Backend = Literal["native", "triton", "reference"]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,6 +54,12 @@ def use_backend(backend: Backend) -> Iterator[None]:
         _choice.forced = previous
 
 
+def searches_in_cpp(tensor: torch.Tensor) -> bool:
+    """Whether the partition and KNN give `tensor` to their C++ kernels as it is. Quick to ask."""
+    # The tests' emulator gives CPU tensors to the CUDA kernels.
+    return tensor.is_cpu and _choice.forced != "reference" and gpu.DEVICE_TYPE != "cpu"
+
+
 def backend_for(name: str, device: torch.device | str) -> Backend:
     """The back end that the operator `name` would use now for tensors on `device`."""
     if name not in TRITON_OPERATORS + CUDA_OPERATORS:
@@ -92,7 +98,7 @@ def triton_obstacle(device: torch.device) -> str | None:
     """Why the Triton kernels cannot run on `device`, if they cannot. The CPU interprets them."""
     if device.type == "cuda" and torch.cuda.is_available():
         if torch.version.hip:
-            return NOT_NVIDIA
+            return gpu.NOT_NVIDIA
         if (found := torch.cuda.get_device_capability(device)) < (8, 0):
             return f"the kernels need compute capability 8.0 or later, not {found[0]}.{found[1]}"
     if find_spec("triton") and TorchVersion(import_module("triton").__version__) >= OLDEST_TRITON:

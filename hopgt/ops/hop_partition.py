@@ -11,13 +11,14 @@ from hopgt.checks import Checks
 from hopgt.hops import Hops
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu
-from hopgt.ops.backend import backend_for, eager
-from hopgt.ops.group_edges import group_edges
+from hopgt.ops.backend import backend_for, eager, searches_in_cpp
 from hopgt.ops.hop_partition_cuda import CudaSearch
 from hopgt.reference.random import draw_seed
 
 _PROBE_TARGETS = 512
-_WORKSPACE_BYTES = 240  # At most, for each node and each thread of the C++ search.
+_WORKSPACE_BYTES = 248  # At most, for each node and each thread of the C++ search.
+_SURELY_FITS = 2**16  # Bytes. Asking for the limit would take longer than to fill them.
+_CPU = torch.device("cpu")
 
 
 @eager
@@ -57,10 +58,10 @@ def hop_partition(
         check.in_range("node_type", node_type)
     if num_nodes is None:
         num_nodes = stated_nodes
-    needed_nodes = check.in_range("edge_index", edge_index, num_nodes)
+    needed_nodes = _in_range(check, "edge_index", edge_index, num_nodes)
     if targets is not None:
         check.indices("targets", targets, ["T"])
-        needed_nodes = max(needed_nodes, check.in_range("targets", targets, num_nodes))
+        needed_nodes = max(needed_nodes, _in_range(check, "targets", targets, num_nodes))
     num_nodes = check.integer("num_nodes", num_nodes or needed_nodes, highest=sets.MAX_NODES)
     if edge_type is not None:
         check.indices("edge_type", edge_type, [edge_index.size(1)])
@@ -73,7 +74,8 @@ def hop_partition(
     num_targets = num_nodes if targets is None else len(targets)
     _require_memory(16 * max(num_targets, 1) * (num_hops + 1) + 8 * num_nodes, device)
 
-    if backend_for("hop_partition", device) == "reference":
+    on_cpu = searches_in_cpp(edge_index)
+    if not on_cpu and backend_for("hop_partition", device) == "reference":
         return reference.hop_partition(
             edge_index,
             num_hops,
@@ -86,18 +88,23 @@ def hop_partition(
         )
 
     seed = 0 if max_per_hop is None else int(draw_seed(device, generator))
-    home, device = device, gpu.kernel_device(device)
+    home, device = device, device if on_cpu else gpu.kernel_device(device)
     if device != home:
         edge_index = edge_index.to(device)
         targets, node_type, edge_type = (
             None if ids is None else ids.to(device) for ids in (targets, node_type, edge_type)
         )
-    targets = torch.arange(num_nodes, device=device) if targets is None else _own(targets)
-    keep = min(max_per_hop or num_nodes, num_nodes)
-    kind = CudaSearch if gpu.runs_on(device) else _CpuSearch
-    search: _CpuSearch | CudaSearch = kind(edge_index, edge_type, num_nodes, num_hops, keep, seed)
-    _refuse_early(search, targets, num_nodes, num_hops)
-    layout = sets.Layout.of(search.count(targets), num_nodes)
+    chosen = None if targets is None else _own(targets)
+    targets = torch.arange(num_nodes, device=device) if chosen is None else chosen
+    settings = num_nodes, num_hops, min(max_per_hop or num_nodes, num_nodes), seed
+    search: _CpuSearch | CudaSearch
+    if not on_cpu and gpu.runs_on(device):
+        search = CudaSearch(edge_index, edge_type, *settings)
+    else:
+        search = _CpuSearch(edge_index, edge_type, chosen, *settings)
+    if num_targets >= 4 * _PROBE_TARGETS:
+        _refuse_early(search, targets, num_nodes, num_hops)
+    layout = search.count(targets)
     _require_memory(layout.nbytes, device)
     stored = layout.allocate()
     relations = None if edge_type is None else targets.new_empty(int(stored.counts[:, 1:2].sum()))
@@ -114,31 +121,44 @@ class _CpuSearch:
         self,
         edge_index: Tensor,
         edge_type: Tensor | None,
+        targets: Tensor | None,
         num_nodes: int,
         num_hops: int,
         keep: int,
         seed: int,
     ) -> None:
-        self.graph = group_edges(edge_index, num_nodes, with_ids=edge_type is not None)
         self.edge_type = None if edge_type is None else edge_type.long()
-        self.num_hops, self.keep, self.seed = num_hops, keep, seed
-        affordable = memory_limit(edge_index.device) // 2 // (_WORKSPACE_BYTES * max(num_nodes, 1))
-        self.threads = max(1, min(torch.get_num_threads(), affordable))
+        self.num_nodes, self.num_hops, self.keep = num_nodes, num_hops, keep
+        self.threads = torch.get_num_threads()
+        if (workspace := _WORKSPACE_BYTES * num_nodes) > _SURELY_FITS:
+            self.threads = max(1, min(self.threads, memory_limit(_CPU) // 2 // workspace))
+        settings = num_hops, keep, seed, edge_type is not None, self.threads
+        self.search = _native.cpu.prepare_hops(edge_index.long(), num_nodes, targets, *settings)
 
-    def count(self, targets: Tensor) -> Tensor:
-        counts = targets.new_zeros(len(targets), self.num_hops + 1)
-        self.trail = _native.cpu.count_hops(self.graph, targets, self.keep, counts, self.threads)
-        return counts
+    def count(self, targets: Tensor) -> sets.Layout:
+        rows, hops = targets.shape[0], self.num_hops + 1
+        counts = torch.empty(rows, hops, dtype=torch.int64, device=_CPU)
+        starts = torch.empty(rows, hops, dtype=torch.int64, device=_CPU)
+        listed, bitmaps = _native.cpu.count_hops(self.search, targets, counts, starts, self.threads)
+        return sets.Layout(counts, starts, listed, (bitmaps, sets.bitmap_words(self.num_nodes)))
 
     def fill(self, targets: Tensor, stored: sets.Sets, relations: Tensor | None) -> None:
-        """`targets` must be those that were counted last."""
-        _native.cpu.fill_hops(
-            self.graph, targets, self.trail, self.keep, self.seed, stored, self.threads
-        )
+        """`targets` and `stored` must be those that were counted last."""
+        _native.cpu.fill_hops(self.search, stored.members, stored.bitmaps, self.threads)
         if relations is not None and len(relations):
             _native.cpu.fill_relations(
-                self.graph, self.edge_type, targets, stored, relations, self.threads
+                self.search, stored.members, self.edge_type, relations, self.threads
             )
+
+
+def _in_range(check: Checks, name: str, ids: Tensor, limit: int | None) -> int:
+    """`check.in_range`, in a fraction of its time for the usual tensor."""
+    is_plain = type(ids) is Tensor and ids.dtype is torch.int64 and ids.is_contiguous()
+    if is_plain and searches_in_cpp(ids):
+        lowest, highest = _native.cpu.index_bounds(ids, torch.get_num_threads())
+        if lowest >= 0 and (limit is None or highest < limit):
+            return highest + 1
+    return check.in_range(name, ids, limit)
 
 
 def _own(indices: Tensor) -> Tensor:
@@ -151,11 +171,11 @@ def _refuse_early(
 ) -> None:
     """Counting sets that can never fit may take hours, so a sample of the targets goes first."""
     worst_case = len(targets) * (num_hops + 1) * min(4 * search.keep, num_nodes // 8)
-    if worst_case < memory_limit(targets.device) or len(targets) < 4 * _PROBE_TARGETS:
+    if worst_case < memory_limit(targets.device):
         return
     generator = torch.Generator().manual_seed(0)
     picks = torch.randint(len(targets), [_PROBE_TARGETS], generator=generator, device="cpu")
-    counts = search.count(targets[picks.to(targets.device)])
+    counts = search.count(targets[picks.to(targets.device)]).counts
     # Leaving out the largest rows keeps one unlucky pick from refusing a partition that fits.
     typical = counts[counts.sum(1).argsort()[: _PROBE_TARGETS - 8]]
     sample_bytes = sets.Layout.of(typical, num_nodes).nbytes
@@ -163,7 +183,7 @@ def _refuse_early(
 
 
 def _require_memory(nbytes: int, device: torch.device) -> None:
-    if nbytes > (limit := memory_limit(device)):
+    if nbytes > _SURELY_FITS and nbytes > (limit := memory_limit(device)):
         raise MemoryError(
             f"hop_partition: the hop sets need about {nbytes / 1e9:,.1f} GB, and {device} has "
             f"{limit / 1e9:,.1f} GB. Pass fewer `targets` at a time, or sample with `max_per_hop`"

@@ -41,7 +41,7 @@ class CudaSearch:
         is_large = num_nodes > 16 * BLOCK_CAPACITY
         self.capacities = [WARP_CAPACITY, BLOCK_CAPACITY] if is_large else [WARP_CAPACITY]
 
-    def count(self, targets: Tensor) -> Tensor:
+    def count(self, targets: Tensor) -> sets.Layout:
         counts = targets.new_zeros(len(targets), self.num_hops + 1)
         search = self.graph, targets, self.keep, self.seed, (counts, None, None, None)
         rows = torch.arange(len(targets), device=self.device)
@@ -56,7 +56,7 @@ class CudaSearch:
                 break
         self.together = rows
         self._search_together(search)
-        return counts
+        return sets.Layout.of(counts, self.num_nodes)
 
     def fill(self, targets: Tensor, stored: sets.Sets, relations: Tensor | None) -> None:
         """`targets` are those that were counted last."""

@@ -1,6 +1,7 @@
 #include "cpu/group_edges/group_edges.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -16,10 +17,15 @@ void group_edges(View edge_index, InEdges grouped, int threads) {
 
   // Each part has a cursor per row, so parts pay off only while they have more edges than rows.
   const int64_t parts = std::clamp<int64_t>(edges / (rows + 16384), 1, threads);
-  std::vector<int64_t> cursors(parts * rows);
+  // The last part's are the rows' ends in `starts`, which is where they finish.
+  std::vector<int64_t> cursors((parts - 1) * rows);
+  std::fill_n(starts, rows + 1, 0);
+  const auto cursors_of = [&](int64_t part) {
+    return part + 1 < parts ? cursors.data() + part * rows : starts + 1;
+  };
   const auto for_each_edge = [&](auto visit) {
     parallel_for(parts, threads, [&](int64_t part, int) {
-      int64_t* cursor = cursors.data() + part * rows;
+      int64_t* cursor = cursors_of(part);
       const int64_t end = edges * (part + 1) / parts;
       for (int64_t edge = edges * part / parts; edge < end; ++edge) {
         visit(edge, cursor[destination[edge * step]]++);
@@ -30,14 +36,11 @@ void group_edges(View edge_index, InEdges grouped, int threads) {
   for_each_edge([](int64_t, int64_t) {});
   int64_t total = 0;
   for (int64_t row = 0; row < rows; ++row) {
-    starts[row] = total;
-    for (int64_t part = 0; part < parts; ++part) {
-      const int64_t count = cursors[part * rows + row];
-      cursors[part * rows + row] = total;
-      total += count;
+    for (int64_t part = 0; part + 1 < parts; ++part) {
+      total += std::exchange(cursors[part * rows + row], total);
     }
+    total += std::exchange(starts[row + 1], total);
   }
-  starts[rows] = total;
   for_each_edge([=](int64_t edge, int64_t position) {
     sources[position] = static_cast<int32_t>(source[edge * step]);
     if (edge_ids) edge_ids[position] = edge;

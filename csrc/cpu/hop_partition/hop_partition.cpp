@@ -1,10 +1,10 @@
 #include "cpu/hop_partition/hop_partition.h"
 
 #include <atomic>
-#include <numeric>
 #include <optional>
 
 #include "cpu/hop_partition/fill.h"
+#include "cpu/hop_partition/lone_search.h"
 #include "cpu/hop_partition/order.h"
 #include "cpu/pages.h"
 
@@ -12,6 +12,10 @@ namespace hopgt {
 namespace {
 
 constexpr int64_t kMaxTrailNodes = 1 << 24;  // About 200 MB.
+constexpr int64_t kFewTargets = 4, kUnlimited = INT64_MAX / 2;
+
+// A lone search that follows more edges than this costs more than its share of a joint one.
+int64_t edges_per_row(const InEdges& graph) { return graph.num_rows() / 8; }
 
 // One thread's searches. A word of 64 targets is best while they reach different nodes, and a whole
 // vector once they overlap, so it widens when it sees overlap.
@@ -21,8 +25,7 @@ class alignas(64) Searcher {
   void run(const InEdges& graph, const View& targets, const Trail& trail, int64_t task,
            int64_t num_hops, bool ordered, auto visit) {
     const int64_t* ids = targets.at<int64_t>();
-    auto rows = std::span(trail.rows).subspan(task * trail.task_rows);
-    rows = rows.first(std::min<size_t>(rows.size(), trail.task_rows));
+    std::span<const int64_t> rows = trail.rows_of(task);
     while (!rows.empty() && !(overlapping_ && rows.size() > 64)) {
       if (!narrow_) narrow_.emplace(graph);
       const size_t count = std::min<size_t>(64, rows.size());
@@ -41,7 +44,10 @@ class alignas(64) Searcher {
     });
   }
 
+  LoneSearch& alone(const InEdges& graph) { return alone_ ? *alone_ : alone_.emplace(graph); }
+
  private:
+  std::optional<LoneSearch> alone_;
   std::optional<Search<1>> narrow_;
   std::optional<WideSearch> wide_;
   bool overlapping_ = false;
@@ -73,83 +79,140 @@ void record(const Frontier<1>& frontier, const Trail& trail, Trail::Task& task) 
   for (const int32_t node : frontier.nodes) *out++ = frontier.reached_by[node][0];
 }
 
+// Whether targets are better searched one at a time. Together they gain where they reach the same
+// nodes at the same hop: in much of the graph, or where paths cross, as on a grid or in molecules.
+bool share_little(const InEdges& graph, const View& targets, int64_t num_hops, Searcher& searcher) {
+  constexpr int kProbes = 16;
+  const int64_t rows = targets.shape[0], num_nodes = graph.num_rows();
+  if (num_nodes <= 256 && rows > kFewTargets) return false;
+  if (num_hops <= 1 || rows * 4 < num_nodes || rows <= kFewTargets) return true;
+  int64_t budget = kProbes * edges_per_row(graph), found = 0;
+  for (int probe = 0; probe < kProbes && budget >= 0; ++probe) {
+    searcher.alone(graph).run(
+        *targets.at<int64_t>((2 * probe + 1) * rows / (2 * kProbes)), num_hops, budget,
+        [&](int64_t hop, std::span<int32_t> nodes) { found += hop ? std::ssize(nodes) : 0; });
+  }
+  return budget >= 0 && 4 * (kProbes * edges_per_row(graph) - budget) <= 5 * found;
+}
+
+// Gives up when the rows turn out to reach too much.
+bool count_alone(const HopSearch& search, std::span<const int64_t> rows, LoneSearch& alone) {
+  const int64_t allowance = edges_per_row(search.graph.edges());
+  int64_t budget = search.targets.shape[0] <= kFewTargets ? kUnlimited : 8 * allowance;
+  for (const int64_t row : rows) {
+    int64_t* const counts = search.counts.at<int64_t>(row);
+    alone.run(*search.targets.at<int64_t>(row), search.num_hops, budget += allowance,
+              [&](int64_t hop, std::span<int32_t> nodes) {
+                counts[hop] = std::min(std::ssize(nodes), search.keep);
+              });
+    if (budget < 0) return false;
+  }
+  return true;
+}
+
+// `Layout.of` in hopgt/sets.py.
+std::pair<int64_t, int64_t> lay_out(const View& counts, const View& starts, int64_t num_nodes) {
+  const int64_t *count = counts.at<int64_t>(), rows = counts.shape[0], hops = counts.shape[1];
+  int64_t *start = starts.at<int64_t>(), members = 0, bitmaps = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t hop = 0; hop < hops; ++hop, ++count) {
+      const bool dense = is_bitmap(hop, *count, num_nodes);
+      *start++ = dense ? bitmaps : members;
+      members += dense ? 0 : *count;
+      bitmaps += dense;
+    }
+  }
+  return {members, bitmaps};
+}
+
 }  // namespace
 
-std::unique_ptr<Trail> count_hops(InEdges graph, View targets, int64_t keep, View counts,
-                                  int threads) {
+std::unique_ptr<HopSearch> prepare_hops(View edge_index, int64_t num_nodes, View targets,
+                                        int64_t num_hops, int64_t keep, int64_t seed, bool with_ids,
+                                        int threads) {
+  return std::make_unique<HopSearch>(
+      HopSearch{HopGraph(edge_index, num_nodes, targets, num_hops, with_ids, threads),
+                num_hops,
+                keep,
+                seed,
+                {},
+                {},
+                {},
+                {}});
+}
+
+std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View counts, View starts,
+                                       int threads) {
+  search.targets = targets, search.counts = counts, search.starts = starts;
+  const InEdges graph = search.graph.edges();
   const int64_t rows = targets.shape[0], num_nodes = graph.num_rows();
-  auto trail = std::make_unique<Trail>();
-  trail->rows = rows_by_locality(graph, targets);
-  trail->task_rows =
+  prefer_huge_pages<int64_t>(counts);
+  prefer_huge_pages<int64_t>(starts);
+  std::fill_n(counts.at<int64_t>(), counts.numel(), 0);
+  Trail& trail = search.trail = {};
+  trail.task_rows =
       std::clamp<int64_t>(64 * ceil_div<int64_t>(rows, 64 * threads), 64, WideSearch::kTargets);
-  trail->tasks.resize(ceil_div(rows, trail->task_rows));
+  trail.tasks.resize(ceil_div(rows, trail.task_rows));
   std::vector<Searcher> searchers(threads);
+  const bool tries_alone = share_little(graph, targets, search.num_hops, searchers[0]);
+  trail.rows = tries_alone ? rows_in_order(rows) : rows_by_locality(graph, targets);
   std::atomic<int64_t> recorded = 0;
-  parallel_for(std::ssize(trail->tasks), threads, [&](int64_t index, int thread) {
+  parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
+    if (tries_alone && count_alone(search, trail.rows_of(index), searchers[thread].alone(graph))) {
+      trail.tasks[index].alone = true;
+      return;
+    }
     Trail::Task task;
     const auto visit = [&]<int Words>(const Frontier<Words>& frontier) {
-      count_members(frontier, num_nodes, keep, counts);
+      count_members(frontier, num_nodes, search.keep, counts);
       if constexpr (Words == 1) {
         const int64_t size = recorded + std::ssize(task.nodes) + std::ssize(frontier.nodes);
         if (task.complete && size < kMaxTrailNodes && !is_dense(frontier, num_nodes))
-          return record(frontier, *trail, task);
+          return record(frontier, trail, task);
       }
       task = {};
       task.complete = false;
     };
-    searchers[thread].run(graph, targets, *trail, index, counts.shape[1] - 1, false, visit);
+    searchers[thread].run(graph, targets, trail, index, search.num_hops, false, visit);
     recorded += task.nodes.capacity();
-    trail->tasks[index] = std::move(task);
+    trail.tasks[index] = std::move(task);
   });
-  return trail;
+  return lay_out(counts, starts, num_nodes);
 }
 
-void fill_hops(InEdges graph, View targets, const Trail& trail, int64_t keep, int64_t seed,
-               Sets sets, int threads) {
+void fill_hops(const HopSearch& search, View members, View bitmaps, int threads) {
+  const InEdges graph = search.graph.edges();
+  const Trail& trail = search.trail;
+  prefer_huge_pages<int32_t>(members);
+  prefer_huge_pages<uint64_t>(bitmaps);
+  threads = static_cast<int>(std::min<int64_t>(threads, std::ssize(trail.tasks)));
   std::vector<Searcher> searchers(threads);
-  prefer_huge_pages<int32_t>(sets.members);
-  prefer_huge_pages<uint64_t>(sets.bitmaps);
-  std::vector<Filler> fillers(threads, Filler(sets, graph.num_rows(), keep, seed));
+  std::vector<Filler> fillers;
+  fillers.reserve(threads);
+  for (int thread = 0; thread < threads; ++thread) {
+    fillers.emplace_back(Sets{search.counts, search.starts, members, bitmaps}, graph.num_rows(),
+                         search.keep, search.seed);
+  }
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
-    const auto fill = [&](const auto& frontier) { fillers[thread].fill(frontier); };
+    Filler& filler = fillers[thread];
+    const auto fill = [&](const auto& frontier) { filler.fill(frontier); };
     const Trail::Task& task = trail.tasks[index];
-    if (!task.complete)
-      return searchers[thread].run(graph, targets, trail, index, sets.counts.shape[1] - 1, true,
-                                   fill);
+    if (task.alone) {
+      for (const int64_t row : trail.rows_of(index)) {
+        int64_t budget = kUnlimited;
+        searchers[thread].alone(graph).run(
+            *search.targets.at<int64_t>(row), search.num_hops, budget,
+            [&](int64_t hop, std::span<int32_t> nodes) { filler.fill(row, hop, nodes); });
+      }
+    } else if (!task.complete) {
+      searchers[thread].run(graph, search.targets, trail, index, search.num_hops, true, fill);
+    }
     int64_t done = 0;
     for (const Trail::Step& step : task.steps) {
       fill(PackedFrontier{std::span(trail.rows).subspan(step.first, step.rows), step.hop,
                           std::span(task.nodes).subspan(done, step.size),
                           task.reached_by.data() + done});
       done += step.size;
-    }
-  });
-}
-
-void fill_relations(InEdges graph, View edge_type, View targets, Sets sets, View relations,
-                    int threads) {
-  constexpr int64_t kTaskRows = 1024;
-  const int64_t rows = targets.shape[0];
-  std::vector<int64_t> task_starts(ceil_div(rows, kTaskRows) + 1);
-  for (int64_t row = 0; row < rows; ++row) {
-    task_starts[row / kTaskRows + 1] += *sets.counts.at<int64_t>(row, 1);
-  }
-  std::partial_sum(task_starts.begin(), task_starts.end(), task_starts.begin());
-  parallel_for(ceil_div(rows, kTaskRows), threads, [&](int64_t task, int) {
-    int64_t* smallest = relations.at<int64_t>(task_starts[task]);
-    for (int64_t row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
-      const int64_t count = *sets.counts.at<int64_t>(row, 1);
-      const int32_t* members = sets.members.at<int32_t>(*sets.starts.at<int64_t>(row, 1));
-      const int64_t* edges = graph.starts.at<int64_t>(*targets.at<int64_t>(row));
-      std::fill_n(smallest, count, std::numeric_limits<int64_t>::max());
-      for (int64_t edge = edges[0]; edge < edges[1]; ++edge) {
-        const int32_t source = *graph.sources.at<int32_t>(edge);
-        const int64_t index = std::lower_bound(members, members + count, source) - members;
-        if (index == count || members[index] != source) continue;
-        const int64_t type = *edge_type.at<int64_t>(*graph.edge_ids.at<int64_t>(edge));
-        smallest[index] = std::min(smallest[index], type);
-      }
-      smallest += count;
     }
   });
 }

@@ -1,10 +1,12 @@
 // The sets are counted and then filled, so that Python can allocate, or refuse, in between.
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <span>
 #include <vector>
 
-#include "sets.h"
+#include "cpu/hop_partition/graph.h"
 
 namespace hopgt {
 
@@ -15,27 +17,43 @@ struct Trail {
     int64_t first, rows, hop, size;  // `first` is a position in Trail::rows.
   };
   struct Task {
+    bool alone = false;  // Its targets are searched one at a time, and leave no steps.
     bool complete = true;
     std::vector<Step> steps;
     std::vector<int32_t> nodes;
     std::vector<uint64_t> reached_by;
   };
 
+  std::span<const int64_t> rows_of(int64_t task) const {
+    const auto rest = std::span(rows).subspan(task * task_rows);
+    return rest.first(std::min<size_t>(rest.size(), task_rows));
+  }
+
   std::vector<int64_t> rows;  // In the order of the search.
   int64_t task_rows;
   std::vector<Task> tasks;
 };
 
-// Writes min(|S_k|, keep) into `counts`, which arrives zeroed.
-std::unique_ptr<Trail> count_hops(InEdges graph, View targets, int64_t keep, View counts,
-                                  int threads);
+struct HopSearch {
+  HopGraph graph;
+  int64_t num_hops, keep, seed;  // A set larger than `keep` keeps the lowest random bits.
+  View targets, counts, starts;  // Of the last count. The caller keeps them alive.
+  Trail trail;
+};
 
-// A set larger than `keep` is cut to the members with the lowest random bits.
-void fill_hops(InEdges graph, View targets, const Trail& trail, int64_t keep, int64_t seed,
-               Sets sets, int threads);
+// For any of `targets`, or for any node if that is None.
+std::unique_ptr<HopSearch> prepare_hops(View edge_index, int64_t num_nodes, View targets,
+                                        int64_t num_hops, int64_t keep, int64_t seed, bool with_ids,
+                                        int threads);
+
+// Writes `counts` and `starts`, and gives the numbers of listed members and of bitmaps.
+std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View counts, View starts,
+                                       int threads);
+
+void fill_hops(const HopSearch& search, View members, View bitmaps, int threads);
 
 // For each member of hop 1, the smallest type among its edges to the target.
-void fill_relations(InEdges graph, View edge_type, View targets, Sets sets, View relations,
+void fill_relations(const HopSearch& search, View members, View edge_type, View relations,
                     int threads);
 
 }  // namespace hopgt

@@ -50,14 +50,16 @@ std::vector<int32_t> positions_in_patches(const InEdges& graph) {
 
 }  // namespace
 
+std::vector<int64_t> rows_in_order(int64_t count) {
+  std::vector<int64_t> rows(count);
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}
+
 std::vector<int64_t> rows_by_locality(const InEdges& graph, const View& targets) {
-  std::vector<int64_t> rows(targets.shape[0]);
+  std::vector<int64_t> rows = rows_in_order(targets.shape[0]);
   const int64_t count = std::ssize(rows), *ids = targets.at<int64_t>();
-  // Scattered targets share little in any order, and the patches would cost a pass over the graph.
-  if (count <= 64 || count * 4 < graph.num_rows() || ids_are_local(graph)) {
-    std::iota(rows.begin(), rows.end(), 0);
-    return rows;
-  }
+  if (count <= 64 || ids_are_local(graph)) return rows;
   const std::vector<int32_t> position = positions_in_patches(graph);
   std::vector<int64_t> cursor(graph.num_rows() / 64 + 2);
   for (int64_t row = 0; row < count; ++row) ++cursor[position[ids[row]] / 64 + 1];

@@ -3,31 +3,14 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
-#include <memory>
 #include <span>
 
+#include "cpu/hop_partition/sorter.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 #include "sets.h"
 
 namespace hopgt {
-
-// calloc maps large blocks lazily, so a search pays only for the pages that it reaches.
-template <class T>
-class ZeroedArray {
- public:
-  explicit ZeroedArray(int64_t size) : block_(std::calloc(size * sizeof(T) + 64, 1), &std::free) {
-    if (!block_) throw std::bad_alloc();
-    data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_.get()) + 63) & ~uintptr_t{63});
-  }
-  T* data() const { return data_; }
-  T& operator[](int64_t index) const { return data_[index]; }
-
- private:
-  std::unique_ptr<void, void (*)(void*)> block_;
-  T* data_;
-};
 
 // A bit for each of 64 * Words targets.
 template <int Words>
@@ -58,11 +41,10 @@ class Search {
         seen_(64 * blocks_),
         current_(64 * blocks_),
         next_(64 * blocks_),
-        nodes_(num_nodes_ + 1),
+        nodes_(num_nodes_ + kPadding),
         found_(num_nodes_ + 1),
         visited_(num_nodes_ + 1),
-        marks_(blocks_),
-        marked_blocks_(blocks_ + 1) {}
+        sorter_(num_nodes_) {}
 
   // Calls visit(frontier) for hops 0 to `num_hops`, while they are not empty. `ordered` asks for
   // ascending nodes.
@@ -141,35 +123,8 @@ class Search {
 
   int64_t settle(int64_t found, bool ordered) {
     const int64_t size = keep_new(found, [found = found_.data()](int64_t i) { return found[i]; });
-    if (ordered) sort_nodes(size);
+    if (ordered) sorter_.sort(nodes_.data(), size);
     return size;
-  }
-
-  // Through a bitmap, which leaves only the blocks of 64 nodes to order.
-  void sort_nodes(int64_t size) {
-    int32_t *nodes = nodes_.data(), *blocks = marked_blocks_.data();
-    uint64_t* marks = marks_.data();
-    int64_t count = 0;
-    for (int64_t index = 0; index < size; ++index) {
-      const int32_t block = nodes[index] >> 6;
-      blocks[count] = block;
-      count += marks[block] == 0;
-      marks[block] |= uint64_t{1} << (nodes[index] & 63);
-    }
-    if (count * 32 < blocks_) {
-      std::sort(blocks, blocks + count);
-    } else {
-      count = 0;
-      for (int32_t block = 0; block < blocks_; ++block) {
-        blocks[count] = block;
-        count += marks[block] != 0;
-      }
-    }
-    for (const int32_t block : std::span(blocks, count)) {
-      for (uint64_t bits = std::exchange(marks[block], 0); bits; bits &= bits - 1) {
-        *nodes++ = block * 64 + std::countr_zero(bits);
-      }
-    }
   }
 
   int64_t num_nodes_, blocks_, num_visited_ = 0;
@@ -177,8 +132,7 @@ class Search {
   const int32_t* sources_;
   ZeroedArray<Bits> seen_, current_, next_;  // All zero between runs.
   ZeroedArray<int32_t> nodes_, found_, visited_;
-  ZeroedArray<uint64_t> marks_;
-  ZeroedArray<int32_t> marked_blocks_;
+  NodeSorter sorter_;
 };
 
 using WideSearch = Search<simd::kLanes<uint64_t>>;
