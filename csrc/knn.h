@@ -43,6 +43,14 @@ struct Problem {
 
   HOPGT_SHARED int64_t count(int64_t query) const { return counts.at<int64_t>()[query]; }
 
+  int64_t most_neighbors(Segment segment) const {
+    int64_t most = 0;
+    for (int64_t query = segment.y_begin; query < segment.y_end; ++query) {
+      most = count(query) > most ? count(query) : most;
+    }
+    return most;
+  }
+
   // Whether a squared distance could be infinite. No filter's bound holds then.
   HOPGT_SHARED bool may_overflow() const { return !cosine && magnitude > 0x1p480; }
 
@@ -139,17 +147,20 @@ class Margin {
     growth_ = (1 + 0x1p-16f) / ((1 - rounding_) * (1 - rounding_));
   }
 
+  // For estimates whose errors, together, are at most a factor and a term.
+  Margin(float growth, float slack) : growth_(growth), slack_(slack) {}
+
   // No point whose estimate is above the result ranks before one whose estimate is at most
   // `estimate`. `norm` is that of the rounded query.
   HOPGT_SHARED float widen(float estimate, float norm) const {
     const float noise = 19 * 0x1p-24f * norm * norm;
     const float distance = sqrtf((estimate > 0 ? estimate : 0) + noise);
     const float reach = distance + rounding_ * (distance + 4 * norm) + floor_;
-    return (reach * reach + noise) * growth_;
+    return (reach * reach + noise) * growth_ + slack_;
   }
 
  private:
-  float rounding_, floor_, growth_;
+  float rounding_ = 0, floor_ = 0, growth_, slack_ = 0;
 };
 
 }  // namespace hopgt::knn

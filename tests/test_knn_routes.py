@@ -40,6 +40,70 @@ def test_hard_clouds(instruction_set, route, cloud):
     assert_sample_is_exact(*case(cloud, *ROUTES[route], False), False)
 
 
+# Points, queries and width. Features of float32 that are not too large or small take these routes.
+FLOAT_ROUTES = {
+    "few points": (70, 150, 5),
+    "few points, wide": (33, 20, 130),
+    "few queries": (1500, 5, 19),
+    "one query": (1300, 1, 3),
+}
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("cloud", [name for name in CLOUDS if "float64" not in name])
+@pytest.mark.parametrize("route", FLOAT_ROUTES)
+def test_hard_clouds_in_float32(instruction_set, route, cloud, cosine):
+    points, queries, width = FLOAT_ROUTES[route]
+    x, y = CLOUDS[cloud](points + queries, width).float().split([points, queries])
+    assert_exact("knn", "cpu", x, y, 6, cosine=cosine)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("route", FLOAT_ROUTES)
+@pytest.mark.parametrize("exponent", [-70, -45, -39, -29, 0, 39, 47, 58, 62])
+def test_orders_that_float32_would_get_wrong(instruction_set, exponent, route, cosine):
+    """The points are one row in many orders, so only rounding tells their distances apart."""
+    points, queries, width = FLOAT_ROUTES[route]
+    x = torch.rand(width)[torch.rand(points, width).argsort()]
+    x *= 1 + 2**-23 * torch.randint(-2, 3, x.shape)
+    y = torch.rand(queries, 1).expand(-1, width).contiguous()
+    assert_exact("knn", "cpu", x * 2.0**exponent, y * 2.0**exponent, 6, cosine=cosine)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize(("points", "queries"), [(40_000, 2), (15_000, 30), (90, 3000)])
+def test_few_queries_or_few_points_on_several_threads(threads, points, queries, cosine):
+    x, y = CLOUDS["grid"](points, 16), torch.randn(queries, 16)
+    assert_exact("knn", "cpu", x, y, 9, cosine=cosine)
+    assert_exact("knn", "cpu", x[:, :7], y[:, :7], torch.randint(40, [queries]), cosine=cosine)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("name", ["x", "y"])
+@pytest.mark.parametrize("shape", [*FLOAT_ROUTES.values(), (9000, 120, 8)], ids=str)
+def test_every_route_notices_a_feature_that_is_not_finite(
+    instruction_set, shape, name, bad, cosine
+):
+    points, queries, width = shape
+    for place in 0, -1:
+        features = {"x": torch.randn(points, width), "y": torch.zeros(queries, width)}
+        features[name][place, place] = bad
+        with pytest.raises(ValueError, match=f"{name} to be finite"):
+            hopgt.knn(**features, k=2, cosine=cosine)
+
+
+def test_sorted_batches_with_graphs_that_one_side_lacks(instruction_set):
+    batch_x = torch.repeat_interleave(torch.tensor([3, 0, 1, 40, 1200, 0, 9, 2]))
+    batch_y = torch.repeat_interleave(torch.tensor([0, 2, 5, 30, 3, 1, 0, 4, 6]))
+    x, y = torch.randn(len(batch_x), 5), torch.randn(len(batch_y), 5)
+    assert_exact("knn", "cpu", x, y, 4, batch_x, batch_y)
+    assert_exact("knn_graph", "cpu", y, 4, batch_y)
+    x[0, 0] = torch.nan  # In a graph without queries.
+    with pytest.raises(ValueError, match="x to be finite"):
+        hopgt.knn(x, y, 4, batch_x, batch_y)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("cosine", [False, True])
 @pytest.mark.parametrize("cloud", CLOUDS)
@@ -73,6 +137,12 @@ def test_graphs_of_all_sizes_in_one_batch(threads):
 @pytest.mark.parametrize(("cloud", "width"), [("gaussian", 1), ("grid", 20), ("word shares", 64)])
 def test_small_and_large_k(instruction_set, cloud, width, k):
     assert_exact("knn_graph", "cpu", CLOUDS[cloud](1025, width), k)
+
+
+@pytest.mark.parametrize("cloud", ["gaussian", "grid", "duplicates", "all scales"])
+def test_long_lists_with_ties(instruction_set, cloud):
+    x = CLOUDS[cloud](2000, 6)
+    assert_exact("knn", "cpu", x, x[:5], 900)
 
 
 @pytest.mark.parametrize("cosine", [False, True])

@@ -61,6 +61,8 @@ void bind(py::module_& module) {
   def_kernel(module, "fill_hops", &fill_hops);
   def_kernel(module, "fill_relations", &fill_relations);
   def_kernel(module, "knn", &knn::search);
+  def_kernel(module, "knn_count_edges", &knn::count_edges);
+  def_kernel(module, "knn_sorted", &knn::search_sorted);
   def_kernel(module, "selective_scan_forward", &selective_scan_forward);
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);

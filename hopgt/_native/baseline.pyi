@@ -42,7 +42,24 @@ def attention_backward(
     threads: int,
     /,
 ) -> None: ...
-def knn(problem: Record, threads: int, /) -> None: ...
+def knn(problem: Record, threads: int, /) -> bool: ...
+def knn_count_edges(
+    batch_x: Tensor | None, batch_y: Tensor | None, k: int, skip_self: bool, /
+) -> int: ...
+def knn_sorted(
+    x: Tensor,
+    y: Tensor | None,
+    batch_x: Tensor | None,
+    batch_y: Tensor | None,
+    k: int,
+    cosine: bool,
+    skip_self: bool,
+    flip: bool,
+    edges: Tensor,
+    distances: Tensor | None,
+    threads: int,
+    /,
+) -> bool: ...
 def selective_scan_forward(
     inputs: Record,
     cu_seqlens: Tensor | None,

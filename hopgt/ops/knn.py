@@ -11,6 +11,7 @@ from hopgt.memory import memory_limit
 from hopgt.ops import gpu, knn_cuda
 from hopgt.ops.backend import backend_for, eager
 from hopgt.ops.knn_inputs import Points, check_batch, check_features, kernel_features, plan_search
+from hopgt.ops.knn_shortcut import shortcut
 from hopgt.reference.knn import Edges, search
 
 _FLOWS = ("source_to_target", "target_to_source")
@@ -46,6 +47,10 @@ def knn(
     Returns:
         `[2, E]` int64: (query, point). Queries ascend, each with its nearest point first.
     """
+    if batch_size is None:
+        found = shortcut(x, y, k, batch_x, batch_y, cosine, False, False, return_distance)
+        if found is not None:
+            return found
     check = Checks("knn")
     points = check_features(check, "x", x, "D")
     queries = points if y is x else check_features(check, "y", y, points.rows.shape[1])
@@ -75,12 +80,16 @@ def knn_graph(
         loop: let a point be its own neighbour. Without it, its duplicates still count.
         flow: `"target_to_source"` gives (centre, neighbour).
     """
+    flip = flow == "source_to_target"
+    if batch_size is None and flow in _FLOWS:
+        found = shortcut(x, x, k, batch, batch, cosine, not loop, flip, return_distance)
+        if found is not None:
+            return found
     check = Checks("knn_graph")
     points = check_features(check, "x", x, "D")
     check_batch(check, "batch", batch, len(x), batch_size)
     if flow not in _FLOWS:
         raise ValueError(check.message("flow", f"to be one of {_FLOWS}", repr(flow)))
-    flip = flow == "source_to_target"
     return _search(check, points, points, k, batch, batch, cosine, not loop, flip, return_distance)
 
 

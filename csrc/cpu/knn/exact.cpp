@@ -30,6 +30,12 @@ HOPGT_INLINE Doubles sum_in_order(const Real* const (&rows)[kDoubles], const Rea
   return sums;
 }
 
+template <class Real>
+Doubles squared_norms(const Real* const (&rows)[kDoubles], int64_t width) {
+  return sum_in_order(rows, rows[0], width,
+                      [](Doubles a, Doubles) { return unfused_product(a, a); });
+}
+
 std::vector<double> norms_of(const View& matrix, int64_t begin, int64_t size, int threads) {
   constexpr int64_t kRows = 256;
   std::vector<double> norms(size);
@@ -41,8 +47,7 @@ std::vector<double> norms_of(const View& matrix, int64_t begin, int64_t size, in
         for (int i = 0; i < kDoubles; ++i) {
           rows[i] = matrix.at<Real>(begin + std::min(first + i, end - 1));
         }
-        const Doubles sums = sum_in_order(rows, rows[0], matrix.shape[1],
-                                          [](Doubles a, Doubles) { return unfused_product(a, a); });
+        const Doubles sums = squared_norms(rows, matrix.shape[1]);
         for (int i = 0; i < kDoubles && first + i < end; ++i) norms[first + i] = std::sqrt(sums[i]);
       }
     });
@@ -52,10 +57,10 @@ std::vector<double> norms_of(const View& matrix, int64_t begin, int64_t size, in
 
 }  // namespace
 
-Graph::Graph(const Problem& problem, Segment segment, int threads)
+Graph::Graph(const Problem& problem, Segment segment, int threads, bool keeps_norms)
     : problem(problem), segment(segment), points(segment.points()), queries(segment.queries()) {
   if (!problem.cosine) return;
-  point_norms_ = norms_of(problem.x.values, segment.x_begin, points, threads);
+  if (keeps_norms) point_norms_ = norms_of(problem.x.values, segment.x_begin, points, threads);
   if (problem.is_self) return;
   query_norms_ = norms_of(problem.y.values, segment.y_begin, queries, threads);
 }
@@ -78,16 +83,19 @@ void Graph::measure(int64_t query, const int32_t* points, int64_t size, double* 
       }
       const auto product = [](Doubles a, Doubles b) { return unfused_product(a, b); };
       const auto square = [](Doubles a, Doubles b) { return unfused_product(a - b, a - b); };
-      store(distances + first, problem.cosine
-                                   ? sum_in_order(rows, of_query, problem.width, product)
-                                   : sum_in_order(rows, of_query, problem.width, square));
+      if (!problem.cosine) {
+        store(distances + first, sum_in_order(rows, of_query, problem.width, square));
+        continue;
+      }
+      Doubles norms = point_norms_.empty() ? squared_norms(rows, problem.width) : Doubles{};
+      for (int i = 0; i < kDoubles; ++i) {
+        norms[i] = point_norms_.empty() ? std::sqrt(norms[i])
+                                        : point_norms_[points[std::min(first + i, size - 1)]];
+      }
+      const Doubles dots = sum_in_order(rows, of_query, problem.width, product);
+      store(distances + first, cosine_distance(dots, norms, norm(Side::kQueries, query)));
     }
   });
-  if (!problem.cosine) return;
-  for (int64_t i = 0; i < size; ++i) {
-    distances[i] =
-        cosine_distance(distances[i], norm(Side::kPoints, points[i]), norm(Side::kQueries, query));
-  }
 }
 
 void Graph::offer(int64_t query, const int32_t* points, int size, Nearest& nearest) const {

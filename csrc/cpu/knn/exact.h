@@ -10,9 +10,12 @@ enum class Side { kPoints, kQueries };
 // A graph of a problem with dense features. Points and queries are numbered from 0 within it.
 class Graph {
  public:
-  Graph(const Problem& problem, Segment segment, int threads);
+  // Without `keeps_norms`, only `measure` may be used on the points, and finds their norms anew.
+  Graph(const Problem& problem, Segment segment, int threads, bool keeps_norms = true);
 
   int64_t count(int64_t query) const { return problem.count(segment.y_begin + query); }
+
+  int64_t most_neighbors() const { return problem.most_neighbors(segment); }
 
   // The point that `query` must not get, or -1.
   int64_t skipped(int64_t query) const { return problem.skip_self ? query : -1; }

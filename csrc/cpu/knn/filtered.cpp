@@ -1,15 +1,13 @@
 // The route for dense features: blocks of estimates, from which each query keeps a shortlist.
 #include <mutex>
 
+#include "cpu/knn/quantized.h"
 #include "cpu/knn/routes.h"
-#include "cpu/knn/shortlists.h"
 #include "cpu/knn/survey.h"
 #include "cpu/parallel.h"
 
 namespace hopgt::knn {
 namespace {
-
-constexpr int64_t kLargestBlock = 1024;
 
 struct Range {
   int64_t begin, end;
@@ -22,21 +20,6 @@ int64_t block_size(const Problem& problem) {
 
 Range block_at(int64_t index, int64_t size, int64_t total) {
   return {index * size, std::min(total, (index + 1) * size)};
-}
-
-// The places of the estimates that are within `threshold`, or within their own of `thresholds`.
-template <bool Mutual>
-int find_hits(const float* estimates, int size, float threshold, const float* thresholds,
-              int32_t* hits) {
-  int count = 0;
-  Ints places = simd::iota<Ints>();
-#pragma GCC unroll 2
-  for (int i = 0; i < size; i += kFloats, places += kFloats) {
-    Floats limit = splat<Floats>(threshold);
-    if constexpr (Mutual) limit = simd::max(limit, load<Floats>(thresholds + i));
-    count += store_chosen(hits + count, places, at_most(load<Floats>(estimates + i), limit));
-  }
-  return count;
 }
 
 class Filter {
@@ -66,23 +49,17 @@ class Filter {
       float* const estimates = strip + row % kTileRows * kStride;
       const int64_t list = row - first, skipped = place_of_self(row) - columns.begin;
       if (skipped >= 0 && skipped < size) estimates[skipped] = kInfinity<float>;
-      const float threshold = lists.thresholds()[list];
-      const int count =
-          !Mutual && threshold == kLargest
-              ? INT32_MAX
-              : find_hits<Mutual>(estimates, size, threshold, column_thresholds, hits);
-      // Most points pass at the start, and later if their order brings them ever closer.
-      if (count > lists.capacity(list)) {
-        if (!Mutual) {
-          lists.offer_row(list, estimates, points_.ids() + columns.begin, size, scratch);
-          continue;
-        }
-        lists.tighten(list, estimates, size);
+      if (!Mutual) {
+        lists.offer_block(list, estimates, points_.ids() + columns.begin, size, scratch);
+        continue;
       }
+      const int count =
+          find_hits<true>(estimates, size, lists.thresholds()[list], column_thresholds, hits);
+      if (count > lists.capacity(list)) lists.tighten(list, estimates, size);
       for (int i = 0; i < count; ++i) {
         const int64_t column = columns.begin + hits[i];
         lists.offer(list, points_.id(column), estimates[hits[i]], scratch);
-        if (Mutual) lists.offer(column, queries_.id(row), estimates[hits[i]], scratch);
+        lists.offer(column, queries_.id(row), estimates[hits[i]], scratch);
       }
     }
   }
@@ -94,7 +71,7 @@ class Filter {
     const int64_t task_rows = round_up(ceil_div(share, ceil_div(share, most_rows)), kTileRows);
     parallel_for(ceil_div(queries_.size(), task_rows), team.size(), [&](int64_t task, int thread) {
       const Range rows = block_at(task, task_rows, queries_.size());
-      Shortlists lists(graph_, queries_, rows.begin, rows.end - rows.begin);
+      Shortlists lists = queries_.shortlists(graph_, rows.begin, rows.end - rows.begin);
       for (int64_t index = 0; index * block < points_.size(); ++index) {
         if (index > 0) check_interrupt();
         compare<false>(rows, block_at(index, block, points_.size()), lists, rows.begin,
@@ -110,7 +87,7 @@ class Filter {
   void search_half_the_blocks(Team team) const {
     const int64_t block = block_size(graph_.problem), blocks = ceil_div(points_.size(), block);
     const auto range = [&](int64_t index) { return block_at(index, block, points_.size()); };
-    Shortlists lists(graph_, queries_, 0, queries_.size());
+    Shortlists lists = queries_.shortlists(graph_, 0, queries_.size());
     parallel_for(blocks, team.size(), [&](int64_t index, int thread) {
       compare<false>(range(index), range(index), lists, 0, team[thread]);
     });
@@ -147,19 +124,14 @@ void stream_points(const Graph& graph, std::span<const int32_t> ids, const Quant
                    const std::vector<double>& centre, Team team) {
   const int64_t block = block_size(graph.problem), size = queries.size();
   std::vector<Shortlists> lists;
-  while (lists.size() < team.size()) lists.emplace_back(graph, queries, 0, size);
+  while (lists.size() < team.size()) lists.push_back(queries.shortlists(graph, 0, size));
   parallel_for(ceil_div<int64_t>(ids.size(), block), team.size(), [&](int64_t index, int thread) {
     const auto [begin, end] = block_at(index, block, ids.size());
     const Quantized points(graph, Side::kPoints, ids.subspan(begin, end - begin), centre, 1);
     Filter(graph, points, queries)
         .compare<false>({0, size}, {0, end - begin}, lists[thread], 0, team[thread]);
   });
-  parallel_for(size, team.size(), [&](int64_t query, int thread) {
-    for (size_t other = 1; other < lists.size(); ++other) {
-      lists[0].merge(query, lists[other], team[thread]);
-    }
-    lists[0].finish(query, team[thread]);
-  });
+  Shortlists::finish_all(lists, team);
 }
 
 void search_around(const std::vector<double>& centre, const Graph& graph,
@@ -171,7 +143,10 @@ void search_around(const std::vector<double>& centre, const Graph& graph,
   if (graph.problem.is_self && queries.size() == graph.queries &&
       std::ranges::equal(point_ids, query_ids)) {
     const Filter filter(graph, queries, queries);
-    has_many_blocks ? filter.search_half_the_blocks(team) : filter.search_all_blocks(team);
+    // With a large k, selecting costs more than the products, and whole rows select faster.
+    const bool shares_tiles = has_many_blocks && graph.most_neighbors() * 4096 <
+                                                     graph.points * (graph.problem.width + 64);
+    shares_tiles ? filter.search_half_the_blocks(team) : filter.search_all_blocks(team);
   } else if (has_many_blocks && queries.size() <= 512 && !graph.problem.skip_self) {
     stream_points(graph, point_ids, queries, centre, team);
   } else {

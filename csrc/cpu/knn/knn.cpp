@@ -35,9 +35,17 @@ bool suits_tree(const Graph& graph) {
   return width <= kWidestInTree && graph.queries >= 512 && graph.points >= 256 << width;
 }
 
+bool has_few_queries(const Problem& problem, Segment segment) {
+  return suits_few_queries(problem, segment) &&
+         !suits_few_points(problem, segment, problem.most_neighbors(segment));
+}
+
 void search_graph(const Problem& problem, Segment segment, Team team) {
   if (segment.points() == 0) return;
+  if (has_few_queries(problem, segment) && search_few_queries(problem, segment, team)) return;
   const Graph graph(problem, segment, team.size());
+  if (suits_few_points(problem, segment, graph.most_neighbors()) && search_few_points(graph, team))
+    return;
   if (graph.points <= 24 || graph.queries <= 3 || !problem.can_filter()) {
     search_directly(graph, team);
   } else if (suits_tree(graph)) {
@@ -45,6 +53,24 @@ void search_graph(const Problem& problem, Segment segment, Team team) {
   } else {
     search_filtered(graph, team);
   }
+}
+
+// Infinite or NaN if a feature is. `rows` are float32 and contiguous.
+double magnitude_of(const View& rows, int threads) {
+  constexpr int64_t kRun = 1 << 16;
+  const int64_t size = rows.numel();
+  const auto of_run = [&](int64_t run) {
+    const float* const values = rows.at<float>();
+    int32_t highest = 0;  // Without the sign, floats are in the order of their bits.
+    for (int64_t i = run * kRun, end = std::min(size, i + kRun); i < end; ++i) {
+      highest = std::max(highest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+    }
+    return highest;
+  };
+  if (size <= kRun) return std::bit_cast<float>(of_run(0));
+  std::vector<int32_t> highest(ceil_div(size, kRun));
+  parallel_for(highest.size(), threads, [&](int64_t run, int) { highest[run] = of_run(run); });
+  return std::bit_cast<float>(std::ranges::max(highest));
 }
 
 // Roughly, in cycles.
@@ -55,7 +81,7 @@ double cost(const Problem& problem, Segment segment) {
 
 }  // namespace
 
-void search(const Problem& problem, int threads) {
+bool search(Problem problem, int threads) {
   constexpr double kSmallestTask = 50e3;  // Waking a thread takes about as long.
   const int64_t graphs = problem.segments.shape[0];
   double total = 0;
@@ -63,7 +89,20 @@ void search(const Problem& problem, int threads) {
   threads = static_cast<int>(std::clamp<double>(total / kSmallestTask, 1, threads));
   std::vector<Nearest> scratch(threads);
   const Team team(scratch);
-  if (try_search_sparse(problem, team)) return;
+  if (std::isnan(problem.magnitude)) {
+    // Few queries need just one pass over the points, so another would double their time.
+    const Segment all = {0, problem.x.values.shape[0], 0, problem.y.values.shape[0]};
+    if (graphs == 1 && problem.segment(0).points() == all.points() &&
+        has_few_queries(problem, all) && search_few_queries(problem, all, team)) {
+      return true;
+    }
+    const double of_x = magnitude_of(problem.x.values, threads);
+    const double of_y = problem.is_self ? of_x : magnitude_of(problem.y.values, threads);
+    if (!std::isfinite(of_x + of_y)) return false;
+    problem.magnitude = std::max(of_x, of_y);
+  }
+  if (try_search_sparse(problem, team)) return true;
+  if (graphs == 1) return search_graph(problem, problem.segment(0), team), true;
 
   // All threads work on a graph that would unbalance them. The others go to one thread, in runs.
   const auto is_large = [&](Segment segment) {
@@ -89,6 +128,7 @@ void search(const Problem& problem, int threads) {
       if (!is_large(segment)) search_graph(problem, segment, team.subspan(thread, 1));
     }
   });
+  return true;
 }
 
 }  // namespace hopgt::knn

@@ -1,12 +1,11 @@
 // The vector operations that only the neighbour search needs.
 #pragma once
 
-#include <array>
 #include <bit>
 #include <limits>
 #include <memory>
 
-#include "cpu/simd.h"
+#include "cpu/select.h"
 #include "cpu/transpose.h"
 
 #ifdef __SSE2__
@@ -15,9 +14,9 @@
 
 namespace hopgt::knn {
 
-using simd::load, simd::splat, simd::store, simd::transpose;
+using simd::at_most, simd::load, simd::splat, simd::store, simd::store_chosen, simd::transpose;
 using Floats = simd::Vec<float>;
-using Ints = simd::Vec<int32_t>;
+using simd::Ints;
 using Doubles = simd::Vec<double>;
 using Longs = simd::Vec<int64_t>;
 constexpr int kFloats = simd::kLanes<float>, kDoubles = simd::kLanes<double>;
@@ -55,56 +54,16 @@ HOPGT_INLINE Doubles load_doubles(const float* from) {
 #endif
 }
 
-// Bit i says whether a[i] <= b[i]. `V` is Floats or Doubles.
-template <class V>
-HOPGT_INLINE unsigned at_most(V a, V b) {
-  [[maybe_unused]] constexpr bool kSingle = std::is_same_v<V, Floats>;
+// The first `count` lanes, and zeros.
+HOPGT_INLINE Floats load_first(const float* from, int count) {
 #if defined(__AVX512F__)
-  return kSingle ? _mm512_cmp_ps_mask((__m512)a, (__m512)b, _CMP_LE_OQ)
-                 : _mm512_cmp_pd_mask((__m512d)a, (__m512d)b, _CMP_LE_OQ);
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
 #elif defined(__AVX2__)
-  return kSingle ? _mm256_movemask_ps((__m256)(a <= b)) : _mm256_movemask_pd((__m256d)(a <= b));
-#elif defined(__SSE2__)
-  return kSingle ? _mm_movemask_ps((__m128)(a <= b)) : _mm_movemask_pd((__m128d)(a <= b));
+  return _mm256_maskload_ps(from, (__m256i)(simd::iota<Ints>() < count));
 #else
-  unsigned bits = 0;
-  for (int lane = 0; lane < simd::kSize<V>; ++lane) bits |= (a[lane] <= b[lane]) << lane;
-  return bits;
-#endif
-}
-
-// For each set of lanes, the 32-bit words that they hold, a byte each.
-template <int Lanes>
-inline constexpr auto kChosenWords = [] {
-  std::array<uint64_t, 1 << Lanes> table{};
-  for (int bits = 0; bits < 1 << Lanes; ++bits) {
-    for (int word = 7; word >= 0; --word) {
-      if (bits >> (word * Lanes / 8) & 1) table[bits] = table[bits] << 8 | word;
-    }
-  }
-  return table;
-}();
-
-// Stores the lanes named by `bits` side by side, and counts them. It may write a whole vector.
-template <class V>
-HOPGT_INLINE int store_chosen(simd::Scalar<V>* to, V values, unsigned bits) {
-#if defined(__AVX512F__)
-  // Merging into `values` avoids a false dependency of the zeroing form on AMD.
-  const __m512i words = (__m512i)values;
-  store(to, simd::kSize<V> == 16 ? (V)_mm512_mask_compress_epi32(words, bits, words)
-                                 : (V)_mm512_mask_compress_epi64(words, bits, words));
-  return std::popcount(bits);
-#elif defined(__AVX2__)
-  const __m128i words = _mm_cvtsi64_si128(kChosenWords<simd::kSize<V> >[bits]);
-  store(to, (V)_mm256_permutevar8x32_epi32((__m256i)values, _mm256_cvtepu8_epi32(words)));
-  return std::popcount(bits);
-#else
-  int count = 0;
-  for (int lane = 0; lane < simd::kSize<V>; ++lane) {
-    to[count] = values[lane];
-    count += bits >> lane & 1;
-  }
-  return count;
+  Floats values = {};
+  for (int lane = 0; lane < count; ++lane) values[lane] = from[lane];
+  return values;
 #endif
 }
 

@@ -1,5 +1,7 @@
 #include "cpu/knn/nearest.h"
 
+#include <numeric>
+
 #include "cpu/knn/ranks.h"
 
 namespace hopgt::knn {
@@ -29,15 +31,50 @@ void Nearest::sort_by_counting() {
   }
 }
 
+// The same for long lists, by two digits of where each distance lies in their range.
+void Nearest::sort_by_digits() {
+  constexpr int kBits = 10, kDigits = 1 << kBits;
+  const int64_t size = size_;
+  const auto bits = [distances = distances_.data()](int64_t i) {
+    return std::max<int64_t>(std::bit_cast<int64_t>(distances[i]), 0);
+  };
+  int64_t lowest = INT64_MAX, highest = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    lowest = std::min(lowest, bits(i) ? bits(i) : INT64_MAX);  // A zero would stretch the range.
+    highest = std::max(highest, bits(i));
+  }
+  const int range_bits = std::bit_width<uint64_t>(std::max<int64_t>(highest - lowest, 0));
+  const int shift = std::max(range_bits - 2 * kBits, 0);
+  keys_.resize(std::max<size_t>(keys_.size(), 2 * size));
+  uint64_t *const keys = keys_.data(), *const by_low = keys + size;
+  uint32_t low[kDigits] = {}, high[kDigits] = {};
+  for (int64_t i = 0; i < size; ++i) {
+    const uint64_t digits = std::max<int64_t>(bits(i) - lowest, 0) >> shift;
+    keys[i] = digits << 32 | i;
+    ++low[digits % kDigits], ++high[digits / kDigits];
+  }
+  std::exclusive_scan(low, low + kDigits, low, 0u);
+  std::exclusive_scan(high, high + kDigits, high, 0u);
+  for (int64_t i = 0; i < size; ++i) by_low[low[(keys[i] >> 32) % kDigits]++] = keys[i];
+  for (int64_t i = 0; i < size; ++i) keys[high[(by_low[i] >> 32) / kDigits]++] = by_low[i];
+  Neighbor* const sorted = sorted_.data();
+  for (int64_t rank = 0; rank < size; ++rank) {
+    const uint32_t place = static_cast<uint32_t>(keys[rank]);
+    sorted[rank] = {distances_[place], indices_[place]};
+  }
+  for (int64_t begin = 0, end; begin < std::min(size, k_); begin = end) {
+    for (end = begin + 1; end < size && keys[end] >> 32 == keys[begin] >> 32;) ++end;
+    if (end - begin > 1) std::sort(sorted + begin, sorted + end);
+  }
+}
+
 std::span<const Neighbor> Nearest::trim() {
   const int64_t kept = std::min(size_, k_);
   Neighbor* const sorted = sorted_.data();
   if (size_ <= kMostCounted) {
     sort_by_counting();
   } else {
-    for (int64_t i = 0; i < size_; ++i) sorted[i] = {distances_[i], indices_[i]};
-    std::nth_element(sorted, sorted + kept, sorted + size_);
-    std::sort(sorted, sorted + kept);
+    sort_by_digits();
   }
   for (int64_t i = 0; i < kept; ++i) {
     distances_[i] = sorted[i].distance;
@@ -51,19 +88,10 @@ std::span<const Neighbor> Nearest::trim() {
 
 void Nearest::write(const Problem& problem, int64_t query, int64_t first_point) {
   const std::span<const Neighbor> best = trim();
-  write_edges(problem, query, first_point, indices_.data());
+  write_edges(problem, query, first_point, [best](int64_t rank) { return best[rank].index; });
   if (!problem.out_distances) return;
   int64_t edge = *problem.starts.at<int64_t>(query);
   for (const Neighbor& point : best) problem.write_distance(edge++, point.distance);
-}
-
-void write_edges(const Problem& problem, int64_t query, int64_t first_point,
-                 const int64_t* points) {
-  const int64_t start = *problem.starts.at<int64_t>(query), count = problem.count(query);
-  int64_t* const neighbors = problem.out_neighbors.at<int64_t>(start);
-  std::fill_n(problem.out_queries.at<int64_t>(start), count, original_row(problem.y_ids, query));
-  const View ids = problem.x_ids;  // A copy, which the stores cannot alias.
-  for (int64_t i = 0; i < count; ++i) neighbors[i] = original_row(ids, first_point + points[i]);
 }
 
 }  // namespace hopgt::knn

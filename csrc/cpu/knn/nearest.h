@@ -19,8 +19,19 @@ struct Neighbor {
   }
 };
 
-// Writes the edges of `query`. Its neighbours `points` count from the row `first_point`.
-void write_edges(const Problem& problem, int64_t query, int64_t first_point, const int64_t* points);
+// Writes the edges of `query`. Its neighbours `point(rank)` count from the row `first_point`.
+HOPGT_INLINE void write_edges(const Problem& problem, int64_t query, int64_t first_point,
+                              auto point) {
+  const int64_t start = problem.starts.at<int64_t>()[query], count = problem.count(query);
+  int64_t* const queries = problem.out_queries.at<int64_t>() + start;
+  int64_t* const neighbors = problem.out_neighbors.at<int64_t>() + start;
+  const int64_t own = original_row(problem.y_ids, query), *ids = problem.x_ids.at<int64_t>();
+  for (int64_t rank = 0; rank < count; ++rank) {
+    const int64_t row = first_point + point(rank);
+    queries[rank] = own;
+    neighbors[rank] = ids ? ids[row] : row;
+  }
+}
 
 // Aligned so that the objects of two threads share no cache line.
 class alignas(64) Nearest {
@@ -87,12 +98,14 @@ class alignas(64) Nearest {
 
  private:
   void sort_by_counting();
+  void sort_by_digits();
 
   int64_t k_, size_, limit_;
   Neighbor bound_;
   std::vector<double> distances_;
   std::vector<int64_t> indices_;
   std::vector<Neighbor> sorted_;
+  std::vector<uint64_t> keys_;
 };
 
 }  // namespace hopgt::knn

@@ -1,13 +1,9 @@
 // Rows rounded to int16, whose products are exact and twice as fast as those of float32.
 #pragma once
 
-#include "cpu/knn/exact.h"
+#include "cpu/knn/shortlists.h"
 
 namespace hopgt::knn {
-
-// The register tile.
-constexpr int kTileRows = 4, kTileVectors = simd::kRegisters / 8;
-constexpr int kTileColumns = kTileVectors * kFloats;
 
 // The rows `ids` of a graph, less `centre`, each as a scale times a vector of integers. They are
 // numbered by their place in `ids`. Rows past the end are infinitely far away.
@@ -19,7 +15,11 @@ class Quantized {
   int64_t size() const { return size_; }
   const int32_t* ids() const { return ids_.data(); }
   int32_t id(int64_t row) const { return ids_[row]; }
-  float norm(int64_t row) const { return std::sqrt(squared_norms_[row]); }
+
+  Shortlists shortlists(const Graph& graph, int64_t first, int64_t size) const {
+    return {graph, std::span(ids_).subspan(first, size), Margin(graph.problem),
+            &squared_norms_[first]};
+  }
 
   // Estimates the squared distances from kTileRows rows, starting at `row`, to the rows
   // [begin, end) of `points`. Both ends are multiples of kTileColumns.

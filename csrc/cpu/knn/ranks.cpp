@@ -5,36 +5,6 @@
 namespace hopgt::knn {
 namespace {
 
-// For each lane of `own`, the number of smaller keys. Keys are not negative.
-template <int Vectors>
-HOPGT_INLINE void count_smaller(const int32_t* keys, int size, const int32_t* own, int32_t* ranks) {
-  Ints mine[Vectors], smaller[Vectors] = {};
-  for (int v = 0; v < Vectors; ++v) mine[v] = load<Ints>(own + v * kFloats);
-#pragma GCC unroll 2
-  for (int other = 0; other < size; ++other) {
-    for (int v = 0; v < Vectors; ++v) {
-      if constexpr (kFloats == 16) {  // The same sum, in the form that takes two instructions.
-        smaller[v] = keys[other] < mine[v] ? smaller[v] + 1 : smaller[v];
-      } else {
-        smaller[v] -= keys[other] < mine[v];
-      }
-    }
-  }
-  for (int v = 0; v < Vectors; ++v) store(ranks + v * kFloats, smaller[v]);
-}
-
-void rank_keys(const int32_t* keys, int size, int32_t* ranks) {
-  int first = 0;
-  for (; size - first > 2 * kFloats; first += 3 * kFloats) {
-    count_smaller<3>(keys, size, keys + first, ranks + first);
-  }
-  if (size - first > kFloats) {
-    count_smaller<2>(keys, size, keys + first, ranks + first);
-  } else if (size > first) {
-    count_smaller<1>(keys, size, keys + first, ranks + first);
-  }
-}
-
 // Integers in the order of the floats.
 HOPGT_INLINE Ints load_keys(const float* values) {
   return simd::max((Ints)load<Floats>(values), Ints{});
@@ -44,7 +14,7 @@ float kth_by_counting(const float* values, int size, int k) {
   if (size <= 0) return kLargest;
   alignas(64) int32_t keys[kMostCounted], ranks[kMostCounted];
   for (int i = 0; i < size; i += kFloats) store(keys + i, load_keys(values + i));
-  rank_keys(keys, size, ranks);
+  simd::rank_keys(keys, size, ranks);
   Ints highest = {};
   for (int i = 0; i < size; i += kFloats) {
     highest = simd::max(highest, load<Ints>(keys + i) & (load<Ints>(ranks + i) < k));
@@ -89,14 +59,10 @@ RoughOrder::RoughOrder(const float* values, int size)
   for (int i = 0; i < size; i += kFloats) {
     store(keys + i, (load_keys(values + i) & ~place_bits_) | (simd::iota<Ints>() + i));
   }
-  rank_keys(keys, size, ranks);
+  simd::rank_keys(keys, size, ranks);
   store(keys_ + size, (Ints)splat<Floats>(kInfinity<float>));
   store(keys_ + size + 1, (Ints)splat<Floats>(kInfinity<float>));
-  for (int i = 0; i < size; ++i) {
-    keys_[ranks[i]] = keys[i];
-    asm("" ::
-            : "memory");  // Or GCC makes this a scatter instruction, which is several times slower.
-  }
+  simd::scatter(keys_, ranks, keys, size);
 }
 
 float kth_bound(const float* values, int64_t size, int64_t k, int64_t tolerance) {

@@ -1,22 +1,23 @@
 #include "cpu/knn/shortlists.h"
 
 #include "cpu/knn/ranks.h"
+#include "cpu/parallel.h"
 
 namespace hopgt::knn {
 
-Shortlists::Shortlists(const Graph& graph, const Quantized& queries, int64_t first, int64_t size)
+Shortlists::Shortlists(const Graph& graph, std::span<const int32_t> ids, Margin margin,
+                       const float* squared_norms)
     : graph_(graph),
-      queries_(queries),
-      margin_(graph.problem),
-      first_(first),
-      lists_(size),
-      thresholds_(round_up(size, kTileColumns), -kInfinity<float>) {
+      ids_(ids),
+      margin_(margin),
+      lists_(ids.size()),
+      thresholds_(round_up(ids.size(), kTileColumns), -kInfinity<float>) {
   int64_t total = 0;
-  for (int64_t query = 0; query < size; ++query) {
+  for (int64_t query = 0; query < std::ssize(ids); ++query) {
     const int64_t k = graph.count(id(query));
     const int64_t capacity = round_up(std::min(2 * k + 32, graph.points + 1), kFloats);
     lists_[query] = {total, 0, static_cast<int32_t>(capacity), static_cast<int32_t>(k),
-                     queries.norm(first + query)};
+                     squared_norms ? std::sqrt(squared_norms[query]) : 0};
     total += capacity + 2 * kFloats;  // Whole vectors are written past a full list.
     if (!graph.is_trivial(id(query))) thresholds_[query] = kLargest;
   }
@@ -96,6 +97,7 @@ void Shortlists::make_room(int64_t query, Nearest& scratch) {
   list.size = kept;
 }
 
+// `tighten`, then `offer` for each. It is the faster way where many will pass.
 void Shortlists::offer_row(int64_t query, const float* estimates, const int32_t* ids, int size,
                            Nearest& scratch) {
   List& list = lists_[query];
@@ -118,11 +120,16 @@ void Shortlists::offer_row(int64_t query, const float* estimates, const int32_t*
   }
 }
 
-void Shortlists::merge(int64_t query, const Shortlists& other, Nearest& scratch) {
-  const List& list = other.lists_[query];
-  for (int64_t i = list.start; i < list.start + list.size; ++i) {
-    offer(query, other.points_[i], other.estimates_[i], scratch);
-  }
+void Shortlists::offer_block(int64_t query, const float* estimates, const int32_t* ids, int size,
+                             Nearest& scratch) {
+  alignas(64) int32_t hits[kLargestBlock + kFloats];
+  const float threshold = thresholds_[query];
+  const int count = threshold == kLargest
+                        ? INT32_MAX
+                        : find_hits<false>(estimates, size, threshold, nullptr, hits);
+  // Most points pass at the start, and later if their order brings them ever closer.
+  if (count > 2 * kFloats) return offer_row(query, estimates, ids, size, scratch);
+  for (int i = 0; i < count; ++i) offer(query, ids[hits[i]], estimates[hits[i]], scratch);
 }
 
 // A point whose estimate is more than the margin from all others has its rank already. Only the
@@ -156,7 +163,8 @@ void Shortlists::write_by_estimates(int64_t query, Nearest& scratch) const {
     const int32_t* rank = unclear_ranks;
     for (const Neighbor& point : scratch.trim()) points[*rank++] = point.index;
   }
-  write_edges(graph_.problem, graph_.segment.y_begin + id(query), graph_.segment.x_begin, points);
+  write_edges(graph_.problem, graph_.segment.y_begin + id(query), graph_.segment.x_begin,
+              [&](int64_t rank) { return points[rank]; });
 }
 
 void Shortlists::finish(int64_t query, Nearest& scratch) {
@@ -167,6 +175,18 @@ void Shortlists::finish(int64_t query, Nearest& scratch) {
   if (!needs_distances && list.size <= kMostCounted) return write_by_estimates(query, scratch);
   settle(query, scratch, nullptr);
   graph_.write(id(query), scratch);
+}
+
+void Shortlists::finish_all(std::span<Shortlists> lists, std::span<Nearest> team) {
+  parallel_for(lists[0].lists_.size(), team.size(), [&](int64_t query, int thread) {
+    for (const Shortlists& other : lists.subspan(1)) {
+      const List& list = other.lists_[query];
+      for (int64_t i = list.start; i < list.start + list.size; ++i) {
+        lists[0].offer(query, other.points_[i], other.estimates_[i], team[thread]);
+      }
+    }
+    lists[0].finish(query, team[thread]);
+  });
 }
 
 }  // namespace hopgt::knn

@@ -36,8 +36,7 @@ std::vector<double> typical_point(const Graph& graph) {
 }
 
 void drop_surplus_duplicates(const Graph& graph, std::vector<int32_t>& points) {
-  const int64_t* const counts = graph.problem.counts.at<int64_t>(graph.segment.y_begin);
-  const int64_t most = *std::max_element(counts, counts + graph.queries) + 1;
+  const int64_t most = graph.most_neighbors() + 1;
   // A hash table that forgets on a collision, unless the row that it holds has recurred.
   struct Seen {
     size_t hash;

@@ -1,0 +1,109 @@
+// The route for few queries: threads share the points, and read each one once.
+#include <atomic>
+
+#include "cpu/knn/panels.h"
+#include "cpu/knn/routes.h"
+#include "cpu/knn/shortlists.h"
+#include "cpu/knn/survey.h"
+#include "cpu/parallel.h"
+
+namespace hopgt::knn {
+namespace {
+
+constexpr int kMostQueries = 96, kBlock = 256, kPanels = 2, kGroup = kPanels * kFloats;
+
+// A thread's estimates from all queries to a block of points.
+class BlockEstimates {
+ public:
+  BlockEstimates(const Graph& graph, const BroadcastRows& queries)
+      : graph_(graph),
+        queries_(queries),
+        padded_width_(round_up(graph.problem.width, kFloats)),
+        features_(allocate<Floats>(kPanels * padded_width_)),
+        estimates_(allocate<Floats>(round_up(graph.queries, kTileRows) * kBlock / kFloats)) {}
+
+  float* of(int64_t query) const {
+    return reinterpret_cast<float*>(&estimates_[0]) + query * kBlock;
+  }
+
+  // Gives false if the margin does not hold for some of them.
+  bool compute(int64_t begin, int64_t size) {
+    constexpr float kLimit = FloatMargin::kLargestEstimate;
+    const int64_t ahead = round_up<int64_t>(ceil_div<int64_t>(2048, graph_.problem.width), kGroup);
+    Ints highest = {};
+    for (int64_t done = 0; done < size; done += kGroup) {
+      Panel panels[kPanels];
+      for (int p = 0; p < kPanels; ++p) {
+        const int64_t first = begin + std::min(done + p * kFloats, size - 1);
+        panels[p].features = &features_[p * padded_width_];
+        if (!panels[p].load(graph_, Side::kPoints, first, begin + size - first, ahead))
+          return false;
+      }
+      const auto tile = [&]<int Rows>(int64_t query, Floats(&estimates)[Rows][kPanels]) {
+        queries_.estimate(query, panels, estimates);
+        HOPGT_UNROLL
+        for (int i = 0; i < Rows * kPanels; ++i) {
+          const Floats values = estimates[i / kPanels][i % kPanels];
+          store(of(query + i / kPanels) + done + i % kPanels * kFloats, values);
+          highest = simd::max(highest, (Ints)values & INT32_MAX);  // NaN is above all.
+        }
+      };
+      for (int64_t query = 0; query < graph_.queries; query += kTileRows) {
+        Floats one[1][kPanels], several[kTileRows][kPanels];
+        query + 1 == graph_.queries ? tile(query, one) : tile(query, several);
+      }
+    }
+    for (int64_t query = 0; query < graph_.queries; ++query) {
+      std::fill(of(query) + size, of(query) + round_up(size, kTileColumns), kInfinity<float>);
+    }
+    return simd::reduce_max(highest) <= std::bit_cast<int32_t>(kLimit);
+  }
+
+ private:
+  const Graph& graph_;
+  const BroadcastRows& queries_;
+  const int64_t padded_width_;
+  std::unique_ptr<Floats[]> features_, estimates_;
+};
+
+}  // namespace
+
+bool suits_few_queries(const Problem& problem, Segment segment) {
+  return is_dense_float32(problem) && !problem.is_self && segment.queries() <= kMostQueries &&
+         problem.width <= FloatMargin::kWidest;
+}
+
+bool search_few_queries(const Problem& problem, Segment segment, Team team) {
+  const Graph graph(problem, segment, 1, false);
+  const BroadcastRows queries(graph, Side::kQueries);
+  const std::vector<int32_t> query_ids = all_rows(graph.queries);
+  const FloatMargin margin(problem);
+  // Long runs of blocks keep each thread's reads in order.
+  const int64_t run = kBlock * ceil_div<int64_t>(1 << 19, kBlock * (problem.width + graph.queries));
+  const int64_t runs = ceil_div(graph.points, run);
+  team = team.first(std::min<int64_t>(team.size(), runs));
+  std::vector<Shortlists> lists;
+  std::vector<BlockEstimates> estimates;
+  while (lists.size() < team.size()) {
+    lists.emplace_back(graph, query_ids, Margin(margin.growth, margin.slack));
+    estimates.emplace_back(graph, queries);
+  }
+  std::atomic<bool> in_range = queries.in_range();
+  parallel_for(runs, team.size(), [&](int64_t task, int thread) {
+    const int64_t end = std::min(graph.points, (task + 1) * run);
+    for (int64_t begin = task * run; begin < end && in_range; begin += kBlock) {
+      const int size = static_cast<int>(std::min<int64_t>(kBlock, end - begin));
+      if (!estimates[thread].compute(begin, size)) return void(in_range = false);
+      alignas(64) int32_t ids[kBlock];
+      std::iota(ids, ids + kBlock, static_cast<int32_t>(begin));
+      for (int64_t query = 0; query < graph.queries; ++query) {
+        lists[thread].offer_block(query, estimates[thread].of(query), ids,
+                                  round_up(size, kTileColumns), team[thread]);
+      }
+    }
+  });
+  if (in_range) Shortlists::finish_all(lists, team);
+  return in_range;
+}
+
+}  // namespace hopgt::knn
