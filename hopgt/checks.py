@@ -15,7 +15,17 @@ Shape = Sequence[int | str]
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _has_shape(tensor: Tensor, shape: Shape) -> bool:
+    sizes = tensor.shape
+    if len(sizes) != len(shape):
+        return False
+    for dim, wanted in enumerate(shape):  # A generator doubles a check's time.
+        if not isinstance(wanted, str) and sizes[dim] != wanted:
+            return False
+    return True
 
 
 class Checks:
@@ -31,7 +41,7 @@ class Checks:
     def floats(self, name: str, value: Any, shape: Shape, like: Tensor | None = None) -> None:
         """`like` fixes the dtype, though float32 and half types may mix, as under autocast."""
         self.tensor(name, value, shape, FLOAT_DTYPES)
-        if like is not None and accumulation_dtype(value.dtype) != accumulation_dtype(like.dtype):
+        if like is not None and (value.dtype == torch.float64) != (like.dtype == torch.float64):
             raise TypeError(self.message(name, f"to have dtype {like.dtype}", value.dtype))
 
     def indices(self, name: str, value: Any, shape: Shape) -> None:
@@ -45,10 +55,7 @@ class Checks:
         if value.dtype not in dtypes:
             allowed = " or ".join(str(dtype) for dtype in dtypes)
             raise TypeError(self.message(name, f"to have dtype {allowed}", value.dtype))
-        if value.dim() != len(shape) or any(
-            not isinstance(wanted, str) and size != wanted
-            for size, wanted in zip(value.shape, shape, strict=True)
-        ):
+        if not _has_shape(value, shape):
             sizes = ", ".join(str(size) for size in shape)
             raise ValueError(self.message(name, f"to have shape [{sizes}]", list(value.shape)))
         self.device(name, value.device)
@@ -65,7 +72,7 @@ class Checks:
         """Checks 0 <= indices < limit, and returns the smallest limit that holds them."""
         if indices.numel() == 0:
             return 0
-        lowest, highest = (int(bound) for bound in torch.aminmax(indices))
+        lowest, highest = map(int, torch.aminmax(indices))
         if lowest < 0 or (limit is not None and highest >= limit):
             expected = "to be non-negative" if limit is None else f"to lie in [0, {limit})"
             raise IndexError(self.message(name, expected, lowest if lowest < 0 else highest))

@@ -9,6 +9,7 @@ from torch import Tensor
 from hopgt import _native, reference
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.ops.backend import backend_for
+from hopgt.ops.dispatch import differentiable, direct
 from hopgt.ops.packing import check_offsets, count_sequences, kernel_offsets
 
 
@@ -50,7 +51,7 @@ def causal_conv(
 
 
 @torch.library.custom_op("hopgt::causal_conv", mutates_args=())
-def _forward(
+def _forward_operator(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -69,7 +70,7 @@ def _forward(
     return y
 
 
-@_forward.register_fake
+@_forward_operator.register_fake
 def _(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
 
@@ -82,14 +83,14 @@ def _new_gradients(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, 
 
 
 @torch.library.custom_op("hopgt::causal_conv_backward", mutates_args=())
-def _backward(
+def _backward_operator(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     cu_seqlens: Tensor | None,
     reverse: bool,
-    backend: str,
     grad_y: Tensor,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grads = _new_gradients(x, weight)
     if x.numel():
@@ -108,9 +109,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias, cu_seqlens = ctx.saved_tensors
-    *grads, grad_bias = _backward(x, weight, bias, cu_seqlens, ctx.reverse, ctx.backend, grad_y)
+    *grads, grad_bias = _backward(x, weight, bias, cu_seqlens, ctx.reverse, grad_y, ctx.backend)
     return *grads, None if bias is None else grad_bias, None, None, None
 
 
-_backward.register_fake(_new_gradients)
-_forward.register_autograd(_differentiate, setup_context=_save)
+_backward_operator.register_fake(_new_gradients)
+_forward = differentiable(_forward_operator, _save, _differentiate)
+_backward = direct(_backward_operator)

@@ -11,6 +11,7 @@ from torch import Tensor
 from hopgt import _native, reference
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.ops.backend import backend_for
+from hopgt.ops.dispatch import differentiable, direct
 from hopgt.ops.packing import check_offsets, count_sequences, kernel_offsets
 
 CHUNK = {"native": 32, "triton": 16}
@@ -85,9 +86,9 @@ def selective_scan(
         kernel_offsets(cu_seqlens),
         bool(delta_softplus),
         bool(reverse),
-        backend,
         bool(return_last_state),
         training,
+        backend,
     )
     return (y, last_state) if return_last_state else y
 
@@ -127,23 +128,33 @@ def _check(inputs: ScanTensors, cu_seqlens: Tensor | None) -> None:
 
 
 def _with_equal_groups(B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
-    B, C = (x.unsqueeze(1) if x.dim() == 3 else x for x in (B, C))
-    if B.dim() == 4 and C.dim() == 4 and B.shape[1] != C.shape[1]:
-        groups = math.lcm(int(B.shape[1]), int(C.shape[1]))
-        B, C = (x.repeat_interleave(groups // x.shape[1], dim=1) for x in (B, C))
-    return B, C
+    groups_B, groups_C = (x.shape[1] if x.dim() == 4 else 1 for x in (B, C))
+    if groups_B == groups_C or B.dim() == 2 or C.dim() == 2:
+        return B, C
+    groups = math.lcm(int(groups_B), int(groups_C))
+    B, C = (_grouped(x) for x in (B, C))
+    return B.repeat_interleave(groups // groups_B, 1), C.repeat_interleave(groups // groups_C, 1)
 
 
-def _new_outputs(
-    u: Tensor, A: Tensor, cu_seqlens: Tensor | None, backend: str, keep_last: bool, training: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+def _grouped(x: Tensor) -> Tensor:
+    return x.unsqueeze(1) if x.dim() == 3 else x
+
+
+def _for_kernels(tensors: Sequence[Any]) -> ScanTensors:
+    """They take `B` and `C` as `[d, n]` or `[b, groups, n, L]`."""
+    u, delta, A, B, C, *others = tensors
+    return ScanTensors(u, delta, A, _grouped(B), _grouped(C), *others)
+
+
+def _new_outputs(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`y`, the last states and the checkpoints. What is not wanted has no rows."""
+    u, _, A, *_, cu_seqlens, _, _, keep_last, training, backend = arguments
     (batch, channels, length), states = u.shape, A.shape[1]
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     chunks = (batch * length + CHUNK[backend] - 1) // CHUNK[backend]
     dtype = accumulation_dtype(u.dtype)
-    last_state = u.new_empty(sequences if keep_last else 0, channels, states, dtype=dtype)
-    checkpoints = u.new_empty(chunks if training else 0, states, channels, dtype=dtype)
+    last_state = u.new_empty((sequences if keep_last else 0, channels, states), dtype=dtype)
+    checkpoints = u.new_empty((chunks if training else 0, states, channels), dtype=dtype)
     return torch.empty_like(u), last_state, checkpoints
 
 
@@ -153,79 +164,70 @@ def _pass_through(state: Tensor | None, result: Tensor, u: Tensor, packed: bool)
         result.zero_() if state is None else result.copy_(state)
 
 
-@torch.library.custom_op("hopgt::selective_scan", mutates_args=())
-def _forward(
-    u: Tensor,
-    delta: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    delta_bias: Tensor | None,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    softplus: bool,
-    reverse: bool,
-    backend: str,
-    keep_last: bool,
-    training: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    check_offsets("selective_scan", cu_seqlens, u.shape[2])
-    inputs = ScanTensors(u, delta, A, B, C, D, z, delta_bias, initial_state)
-    y, last_state, checkpoints = _new_outputs(u, A, cu_seqlens, backend, keep_last, training)
-    _pass_through(initial_state, last_state, u, cu_seqlens is not None)
-    if u.numel():
+_ARGUMENTS = (
+    "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
+    "Tensor? delta_bias, Tensor? initial_state, Tensor? cu_seqlens, bool softplus, bool reverse"
+)
+_INPUTS = len(ScanTensors._fields)
+
+
+@torch.library.custom_op(
+    "hopgt::selective_scan",
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}, bool keep_last, bool training, str backend)"
+    " -> (Tensor, Tensor, Tensor)",
+)
+def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = _for_kernels(arguments[:_INPUTS])
+    cu_seqlens, softplus, reverse, keep_last, training, backend = arguments[_INPUTS:]
+    check_offsets("selective_scan", cu_seqlens, inputs.u.shape[2])
+    y, last_state, checkpoints = _new_outputs(*arguments)
+    _pass_through(inputs.initial_state, last_state, y, cu_seqlens is not None)
+    if y.numel():
         wanted = (y, last_state if keep_last else None, checkpoints if training else None)
-        arguments = (inputs, cu_seqlens, softplus, reverse, *wanted)
+        problem = (inputs, cu_seqlens, softplus, reverse, *wanted)
         if backend == "triton":
-            import_module("hopgt.kernels.selective_scan").forward(*arguments)
+            import_module("hopgt.kernels.selective_scan").forward(*problem)
         else:
-            _native.cpu.selective_scan_forward(*arguments, torch.get_num_threads())
+            _native.cpu.selective_scan_forward(*problem, torch.get_num_threads())
     return y, last_state, checkpoints
 
 
-@_forward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    u, _, A, *_, cu_seqlens, _, _, backend, keep_last, training = arguments
-    return _new_outputs(u, A, cu_seqlens, backend, keep_last, training)
-
-
-@torch.library.custom_op("hopgt::selective_scan_backward", mutates_args=())
-def _backward(
-    tensors: Sequence[Tensor | None],
-    cu_seqlens: Tensor | None,
-    softplus: bool,
-    reverse: bool,
-    backend: str,
-    grad_y: Tensor,
-    grad_last_state: Tensor | None,
-    checkpoints: Tensor,
-) -> list[Tensor]:
+@torch.library.custom_op(
+    "hopgt::selective_scan_backward",
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}, Tensor grad_y, Tensor? grad_last_state, Tensor checkpoints, "
+    "str backend) -> Tensor[]",
+)
+def _backward_operator(*arguments: Any) -> list[Tensor]:
     """The gradients of those `ScanTensors` that are not None."""
-    inputs = ScanTensors._make(tensors)
+    given = arguments[:_INPUTS]
+    cu_seqlens, softplus, reverse, grad_y, grad_last, checkpoints, backend = arguments[_INPUTS:]
     allocate = torch.empty_like if grad_y.numel() else torch.zeros_like
-    grads = ScanTensors._make(None if x is None else allocate(x) for x in inputs)
-    if grads.initial_state is not None:
-        _pass_through(grad_last_state, grads.initial_state, grad_y, cu_seqlens is not None)
+    grads = [None if x is None else allocate(x) for x in given]
+    if grads[-1] is not None:
+        _pass_through(grad_last, grads[-1], grad_y, cu_seqlens is not None)
     if grad_y.numel():
-        arguments = (inputs, cu_seqlens, softplus, reverse, grad_y, grad_last_state, checkpoints)
+        inputs, outputs = _for_kernels(given), _for_kernels(grads)
+        problem = (inputs, cu_seqlens, softplus, reverse, grad_y, grad_last, checkpoints, outputs)
         if backend == "triton":
-            import_module("hopgt.kernels.selective_scan").backward(*arguments, grads)
+            import_module("hopgt.kernels.selective_scan").backward(*problem)
         else:
-            _native.cpu.selective_scan_backward(*arguments, grads, torch.get_num_threads())
+            _native.cpu.selective_scan_backward(*problem, torch.get_num_threads())
     return [grad for grad in grads if grad is not None]
 
 
-@_backward.register_fake
-def _(tensors: Sequence[Tensor | None], *_: Any) -> list[Tensor]:
-    return [torch.empty_like(x) for x in tensors if x is not None]
+_forward_operator.register_fake(_new_outputs)
+
+
+@_backward_operator.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    return [torch.empty_like(x) for x in arguments[:_INPUTS] if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, softplus, reverse, backend, ctx.keep_last, ctx.training = inputs
-    ctx.options = softplus, reverse, backend
-    ctx.save_for_backward(*tensors, output[2])
+    ctx.save_for_backward(*inputs[: _INPUTS + 1], output[2])
+    ctx.options = inputs[_INPUTS + 1 :]
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
@@ -234,14 +236,17 @@ def _differentiate(
     ctx: Any, grad_y: Tensor | None, grad_last_state: Tensor | None, _: None
 ) -> tuple[Tensor | None, ...]:
     *tensors, cu_seqlens, checkpoints = ctx.saved_tensors
-    if not ctx.training:  # The caller could not see that gradients were wanted, as under vmap.
+    softplus, reverse, keep_last, training, backend = ctx.options
+    arguments = *tensors, cu_seqlens, softplus, reverse
+    if not training:  # The caller could not see that gradients were wanted, as under vmap.
         with torch.no_grad():
-            checkpoints = _forward(*tensors, cu_seqlens, *ctx.options, False, True)[2]
+            checkpoints = _forward(*arguments, False, True, backend)[2]
     if grad_y is None:
         grad_y = tensors[0].new_zeros(()).expand_as(tensors[0])
-    upstream = grad_y, grad_last_state if ctx.keep_last else None
-    grads = iter(_backward(tensors, cu_seqlens, *ctx.options, *upstream, checkpoints))
-    return *(None if x is None else next(grads) for x in tensors), *[None] * 6
+    upstream = grad_y, grad_last_state if keep_last else None
+    grads = iter(_backward(*arguments, *upstream, checkpoints, backend))
+    return *[None if x is None else next(grads) for x in tensors], *[None] * 6
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_forward = differentiable(_forward_operator, _save, _differentiate)
+_backward = direct(_backward_operator)
