@@ -41,7 +41,9 @@ add_cpu_module(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
   add_cpu_module(avx2 ${avx2_flags})
-  add_cpu_module(avx512 ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  # GCC's generic tuning spills pointers into vector registers, where they wait for the arithmetic.
+  add_cpu_module(avx512 ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl
+                 -mtune=skylake-avx512 -mprefer-vector-width=512)
 endif()
 
 # setup.py turns this on where it finds nvcc, and off again if the module does not build.

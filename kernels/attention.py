@@ -22,7 +22,6 @@ def forward(problem: "Problem", z: Tensor, softmax: Tensor) -> None:
     if not z.numel():
         softmax.zero_()
         return
-    problem = _readable(problem)
     attention_lists.forward(problem, z, softmax)
     if len(problem.sets.bitmaps):
         attention_tiles.forward(problem, z, softmax)
@@ -31,7 +30,6 @@ def forward(problem: "Problem", z: Tensor, softmax: Tensor) -> None:
 def backward(problem: "Problem", z: Tensor, softmax: Tensor, dz: Tensor) -> list[Any]:
     if not z.numel() or not len(problem.sets.members):
         return [None if x is None else x.new_zeros(x.shape) for x in problem.inputs]
-    problem = _readable(problem)
     # The long kernels go first, so that the host prepares the many short ones while they run.
     shares = []
     if len(problem.sets.bitmaps):
@@ -41,10 +39,3 @@ def backward(problem: "Problem", z: Tensor, softmax: Tensor, dz: Tensor) -> list
         if share is not None:
             grad += share
     return grads
-
-
-def _readable(problem: "Problem") -> "Problem":
-    """The kernels take any stride between the rows of `q`, `k` and `v`, and no other."""
-    rows = [x if x[:1].is_contiguous() else x.contiguous() for x in problem.inputs[:3]]
-    tables = [None if x is None else x.contiguous() for x in problem.inputs[3:]]
-    return problem._replace(inputs=type(problem.inputs)._make([*rows, *tables]))

@@ -48,7 +48,7 @@ class _Records(NamedTuple):
 
 def backward(problem: "Problem", z: Tensor, softmax: Tensor, dz: Tensor) -> list[Any]:
     """The lists' share of the gradient of each input."""
-    (q, k, _, _, type_emb, edge_emb), sets, labels, _ = problem
+    (q, k, _, _, type_emb, edge_emb, _), sets, labels, _ = problem
     tile, warps = list_tile(problem)
     runs, grid = list_grid(sets, tile)
     row_shape, entries = q.shape[1:], len(sets.members)
@@ -84,14 +84,14 @@ def backward(problem: "Problem", z: Tensor, softmax: Tensor, dz: Tensor) -> list
     stacked, dv = _sum_records(problem, records, keys, num_keys, dz)
     dtype = None if type_emb is None else stacked[len(k) : first_edge_key].view_as(type_emb).clone()
     dedge = stacked[first_edge_key:].clone() if related else dedge
-    return [dq, stacked[: len(k)], dv, datt.sum(0), dtype, dedge]
+    return [dq, stacked[: len(k)], dv, datt.sum(0), dtype, dedge, None]
 
 
 def _sum_records(
     problem: "Problem", records: _Records, keys: Tensor, num_keys: int, dz: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The stacked gradients, and that of `v`."""
-    _, _, v, att, _, _ = problem.inputs
+    v, att = problem.inputs.v, problem.inputs.att
     tile, warps = list_tile(problem)
     ordered, order = keys.flatten().sort(stable=True)
     bounds = torch.searchsorted(

@@ -55,7 +55,7 @@ class _Tile(Shape):
 
 
 def tile_operands(problem: "Problem") -> tuple[Any, ...]:
-    (q, k, v, att, type_emb, _), sets, labels, settings = problem
+    (q, k, v, att, type_emb, *_), sets, labels, settings = problem
     q_panels = pack(q, att, settings.negative_slope, type_emb, labels.row_type)
     k_panels = pack(k, att, settings.negative_slope, None, None)
     # One TF32 product is finer than a bfloat16 result. Three are as fine as float32.

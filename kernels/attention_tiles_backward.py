@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 def backward(problem: "Problem", z: Tensor, softmax: Tensor, dz: Tensor) -> list[Any]:
     """The bitmaps' share of the gradients of `q`, `k`, `v`, `att` and `type_emb`."""
-    q, k, v, att, type_emb, _ = problem.inputs
+    q, k, v, att, type_emb, *_ = problem.inputs
     heads, num_types = len(att), 1 if type_emb is None else type_emb.size(1)
     operands = *tile_operands(problem), softmax, dz, (z * dz).sum(-1)
     row_splits, row_grid = split_sweeps(len(q), len(k), heads, q.numel() * num_types)

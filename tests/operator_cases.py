@@ -62,6 +62,8 @@ def edge_attention():
     edge_type = torch.randint(3, [edges]) if coin() else None
     table = (3,) if edge_type is not None else coin() and (edges,)
     inputs = make_inputs(rows, nodes, *_heads(), edge_emb=table)
+    if edge_type is not None and coin():  # Whole numbers keep the sums off the kink.
+        inputs["edge_attr"], edge_type = torch.randint(-1, 2, [edges, 3]).double(), None
     return {**inputs, "edge_index": edge_index, "edge_type": edge_type, **_attention_options()}
 
 

@@ -3,16 +3,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hopgt import reference
 from hopgt.checks import FLOAT_DTYPES
 from hopgt.ops import edge_attention
 from tests.attention_cases import assert_equals_reference, make_inputs, with_gradients
+from tests.support import assert_close
 
 
 def make_case(rows=11, nodes=17, edges=60, shape=(2, 8, 8), embedding="table", skew=2):
     edge_index = (torch.rand(2, edges) ** skew * torch.tensor([[nodes], [rows]])).long()
-    table_rows = {"none": None, "table": (3,), "per edge": (edges,)}[embedding]
+    features = {"features": 3, "many features": 70}.get(embedding)
+    table_rows = {"none": None, "table": (3,), "per edge": (edges,)}.get(embedding, (features,))
     edge_type = torch.randint(3, [edges]) if embedding == "table" else None
     inputs = make_inputs(rows, nodes, *shape, edge_emb=table_rows)
+    if features:  # Whole numbers keep the sums off the kink.
+        inputs["edge_attr"] = torch.randint(-1, 2, [edges, features]).double()
     return inputs, {"edge_index": edge_index, "edge_type": edge_type}
 
 
@@ -20,7 +25,7 @@ def make_case(rows=11, nodes=17, edges=60, shape=(2, 8, 8), embedding="table", s
     seed=st.integers(0, 2**16),
     sizes=st.tuples(st.integers(1, 30), st.integers(1, 30), st.integers(0, 300)),
     shape=st.tuples(st.integers(1, 4), st.integers(1, 40), st.integers(1, 40)),
-    embedding=st.sampled_from(["none", "table", "per edge"]),
+    embedding=st.sampled_from(["none", "table", "per edge", "features", "many features"]),
     index_dtype=st.sampled_from([torch.int32, torch.int64]),
     negative_slope=st.sampled_from([0, 0.2]),
     dropout=st.sampled_from([0, 0.5]),
@@ -36,16 +41,41 @@ def test_random_cases_equal_reference(
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
-def test_dtypes(float_device, dtype):
-    inputs, graph = make_case(embedding="per edge")
+@pytest.mark.parametrize("embedding", ["per edge", "features"])
+def test_dtypes(float_device, dtype, embedding):
+    inputs, graph = make_case(embedding=embedding)
     assert_equals_reference("edge_attention", inputs, float_device, dtype, **graph)
 
 
-@pytest.mark.parametrize("embedding", ["none", "table", "per edge"])
+@pytest.mark.parametrize("embedding", ["none", "table", "per edge", "features"])
 @pytest.mark.parametrize(("rows", "skew"), [(1, 1), (3000, 4)])
 def test_hubs_on_any_number_of_threads(threads, embedding, rows, skew):
     inputs, graph = make_case(rows, 2000, 60_000, (2, 4, 4), embedding, skew)
     assert_equals_reference("edge_attention", inputs, "cpu", **graph, dropout=0.1)
+
+
+@pytest.mark.parametrize("width", [8, 16, 32, 64])
+@pytest.mark.parametrize("embedding", ["none", "features"])
+def test_widths_with_unrolled_kernels(instruction_set, width, embedding):
+    inputs, graph = make_case(shape=(3, width, width), embedding=embedding)
+    assert_equals_reference("edge_attention", inputs, "cpu", **graph, negative_slope=0.2)
+
+
+def test_keys_that_are_also_the_values(float_device):
+    inputs, graph = make_case()
+    del inputs["v"]
+    actual, expected = (
+        with_gradients(lambda f=f, **x: f(**x, v=x["k"]), inputs, dtype, float_device, **graph)
+        for f, dtype in ((edge_attention, torch.float32), (reference.edge_attention, torch.float64))
+    )
+    for name, value in actual.items():
+        assert_close(value, expected[name], name=name)
+
+
+def test_an_infinite_value_stays_infinite(instruction_set):
+    zeros, v = torch.zeros(2, 1, 1), torch.tensor([1.0, torch.inf]).view(2, 1, 1)
+    z = edge_attention(zeros, zeros, v, zeros[0], torch.tensor([[0, 0, 1], [0, 1, 1]]))
+    assert z.flatten().tolist() == [1, torch.inf]
 
 
 @pytest.mark.parametrize(("rows", "nodes"), [(0, 0), (3, 0), (0, 3)])
@@ -75,7 +105,8 @@ def test_gradcheck(float_device):
 
 def test_opcheck():
     _, graph = make_case()
-    results = torch.library.opcheck(torch.ops.hopgt.in_edges.default, (*graph.values(), 11, 17, 3))
+    arguments = (*graph.values(), 11, 17, 3, "native")
+    results = torch.library.opcheck(torch.ops.hopgt.in_edges.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -96,10 +127,11 @@ def test_compiles():
         ("edge_type", lambda x: x + 1, IndexError, r"edge_type.*\[0, 3\).*3"),
         ("edge_type", lambda x: None, ValueError, r"edge_emb.*\[60, 2, 8\]"),
         ("edge_emb", lambda x: None, ValueError, "edge_emb.*edge_type"),
+        ("edge_attr", lambda x: torch.ones(60, 3).double(), ValueError, "edge_attr.*both"),
     ],
 )
 def test_bad_arguments(name, change, error, names):
     inputs, graph = make_case()
     arguments = {**inputs, **graph}
     with pytest.raises(error, match=names):
-        edge_attention(**{**arguments, name: change(arguments[name])})
+        edge_attention(**{**arguments, name: change(arguments.get(name))})

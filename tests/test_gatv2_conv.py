@@ -137,6 +137,15 @@ def test_each_kernel(float_device):
     )
 
 
+def test_a_lazy_or_hooked_edge_projection_is_called():
+    layer = GATv2Conv(4, 3, edge_dim=-1, add_self_loops=False)
+    inputs = torch.randn(9, 4), random_edges(9, 30), torch.randn(30, 2)
+    plain = layer(*inputs)
+    assert_close(layer(*inputs), plain)
+    layer.lin_edge.register_forward_hook(lambda _, __, out: 0 * out)
+    assert_close(layer(*inputs), layer(*inputs[:2]))
+
+
 def test_no_nodes():
     assert GATv2Conv(4, 3, heads=2)(torch.empty(0, 4), random_edges(0, 0)).shape == (0, 6)
 

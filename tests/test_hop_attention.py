@@ -101,7 +101,7 @@ def test_any_number_of_threads(threads, size):
 
 
 @pytest.mark.parametrize("shape", [(1, 64, 64), (3, 7, 31), (2, 115, 2)])
-@pytest.mark.parametrize("change", ["none", "dropout", "large q", "NaN in v"])
+@pytest.mark.parametrize("change", ["none", "dropout", "slope", "large q", "NaN in v"])
 def test_dense_blocks(instruction_set, shape, change):
     inputs, hops = make_case(330, 45, degree=14, shape=shape, types=2, sorted_types=True)
     assert (hops.counts > 160).sum() > 32
@@ -112,8 +112,31 @@ def test_dense_blocks(instruction_set, shape, change):
         z = hop_attention(**{name: x.float() for name, x in inputs.items()}, hops=hops)
         assert torch.equal(z.isnan(), hopgt.reference.hop_attention(**inputs, hops=hops).isnan())
     else:
-        dropout = 0.3 if change == "dropout" else 0
-        assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, dropout=dropout)
+        options = {"dropout": {"dropout": 0.3}, "slope": {"negative_slope": 0.2}}.get(change, {})
+        assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, **options)
+
+
+@pytest.mark.parametrize("name", ["upstream", "q", "k", "v", "att"])
+def test_nan_reaches_no_gradient_outside_its_dense_set(instruction_set, name):
+    inputs, hops = make_case(330, 45, degree=14, shape=(2, 8, 8), types=2, sorted_types=True)
+    upstream = torch.ones(45, 4, 2, 8)
+    row, hop = divmod(int((hops.counts - 200).abs().argmin()), 4)
+    place = {"upstream": (row, hop), "q": (row,), "k": (329,), "v": (329,), "att": ()}[name]
+    (inputs | {"upstream": upstream})[name][(*place, 0, 0)] = torch.nan
+    leaves = {key: x.float().requires_grad_() for key, x in inputs.items()}
+    actual, expected = (
+        torch.autograd.grad(attend(**leaves, hops=hops), list(leaves.values()), upstream)
+        for attend in (hop_attention, hopgt.reference.hop_attention)
+    )
+    assert expected[1].isnan().any()
+    for key, ours, theirs in zip(leaves, actual, expected, strict=True):
+        assert torch.equal(ours.isnan(), theirs.isnan()), key
+
+
+def test_long_lists_over_a_large_graph(threads):
+    inputs, hops = make_case(40_000, 600, hops=2, degree=6, shape=(1, 24, 40))
+    assert ((hops.counts > 100) & (hops.counts < 40_000 // 32)).sum() > 20
+    assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, dropout=0.1)
 
 
 def test_dblp_equals_reference():
@@ -249,7 +272,7 @@ def test_opcheck():
     leaves = [x.float().requires_grad_() for x in inputs.values()]
     edge_starts = hopgt.sets.offsets(hops.counts[:, 1])
     labels = hops.node_type[hops.targets], hops.node_type, edge_starts, hops.edge_type, None
-    arguments = (*leaves, *hops._sets, *labels, torch.tensor([5]), 0.2, 0.1, "native")
+    arguments = (*leaves, None, *hops._sets, *labels, torch.tensor([5]), 0.2, 0.1, "native")
     results = torch.library.opcheck(torch.ops.hopgt.set_attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -12,7 +12,7 @@ HOPGT_RECORD(ScanTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, ho
              hopgt::View, hopgt::View, hopgt::View, hopgt::View);
 
 HOPGT_RECORD(AttentionInputs, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
-             hopgt::View);
+             hopgt::View, hopgt::View);
 HOPGT_RECORD(AttentionLabels, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View);
 HOPGT_RECORD(AttentionSettings, double, uint32_t, double);

@@ -13,6 +13,7 @@
 #endif
 
 #define HOPGT_INLINE inline __attribute__((always_inline))
+#define HOPGT_INLINED __attribute__((always_inline))  // The same, for a lambda.
 #define HOPGT_UNROLL _Pragma("GCC unroll 16")
 
 namespace hopgt::simd {

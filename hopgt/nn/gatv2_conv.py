@@ -21,6 +21,11 @@ _HOOKS = tuple(
     for step in ("propagate", "edge_update", "message", "aggregate")
     for when in ("_pre", "")
 )
+_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def _has_any(module: torch.nn.Module, kinds: tuple[str, ...]) -> bool:
+    return any(len(getattr(module, hooks)) for hooks in kinds)
 
 
 class GATv2Conv(pyg.GATv2Conv):
@@ -72,23 +77,34 @@ class GATv2Conv(pyg.GATv2Conv):
             edge_index, edge_attr = self._with_loops(edge_index, edge_attr, *sizes)
 
         heads = self.heads, self.out_channels
-        k = self.lin_l(x_source).unflatten(1, heads)
+        k = self.lin_l(x_source).view(x_source.size(0), *heads)
         shared = self.share_weights and x_target is x_source
         out = edge_attention(
-            k if shared else self.lin_r(x_target).unflatten(1, heads),
+            k if shared else self.lin_r(x_target).view(x_target.size(0), *heads),
             k,
             k,
-            self.att.squeeze(0),
+            self.att.view(heads),
             edge_index,
-            edge_emb=None if edge_attr is None else self.lin_edge(edge_attr).unflatten(1, heads),
+            **self._edge_embeddings(edge_attr),
             negative_slope=self.negative_slope,
             dropout=self.dropout if self.training else 0.0,
-        ).to(torch.promote_types(k.dtype, self.att.dtype))  # PyG's dtype under autocast.
+        )
+        if out.dtype != self.att.dtype:
+            out = out.to(torch.promote_types(k.dtype, self.att.dtype))  # As PyG under autocast.
 
         out = out.flatten(1) if self.concat else out.mean(1)
         if self.res is not None:
             out = out + self.res(x_target)
         return out if self.bias is None else out + self.bias
+
+    def _edge_embeddings(self, edge_attr: Tensor | None) -> dict[str, Any]:
+        """Leaves the product to the kernel, unless `lin_edge` is lazy, hooked or replaced."""
+        if edge_attr is None:
+            return {}
+        linear, heads = self.lin_edge, (self.heads, self.out_channels)
+        if type(linear) is pyg.Linear and linear.bias is None and not _has_any(linear, _CALL_HOOKS):
+            return {"edge_emb": linear.weight.T.unflatten(1, heads), "edge_attr": edge_attr}
+        return {"edge_emb": linear(edge_attr).unflatten(1, heads)}
 
     def _can_fuse(self, edge_index: Any, edge_attr: Tensor | None) -> bool:
         has_edge_features = edge_attr is not None or self.lin_edge is not None
@@ -97,15 +113,18 @@ class GATv2Conv(pyg.GATv2Conv):
             and self.flow == "source_to_target"
             and not self.explain
             and not (has_edge_features and is_sparse_matrix(edge_index))
-            and not any(len(getattr(self, hooks)) for hooks in _HOOKS)
-            and all(getattr(type(self), name) is getattr(GATv2Conv, name) for name in _METHODS)
+            and not _has_any(self, _HOOKS)
+            and (
+                type(self) is GATv2Conv
+                or all(getattr(type(self), name) is getattr(GATv2Conv, name) for name in _METHODS)
+            )
         )
 
     def _with_loops(
         self, edge_index: Tensor, edge_attr: Tensor | None, num_sources: int, num_targets: int
     ) -> tuple[Tensor, Tensor | None]:
         """Replaces the given self-loops with one for each index that both sides have."""
-        kept = edge_index[0] != edge_index[1]
+        kept = torch.ne(*edge_index.unbind())
         if torch.compiler.is_compiling() or not kept.all():
             positions = kept.nonzero().squeeze(1)
             edge_index = edge_index.gather(1, positions.expand(2, -1))

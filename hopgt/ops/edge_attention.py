@@ -1,15 +1,22 @@
 """Attention over the incoming edges of each node."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from hopgt import reference
 from hopgt.checks import Checks
 from hopgt.ops.backend import backend_for
+from hopgt.ops.dispatch import direct
 from hopgt.ops.group_edges import group_edges
 from hopgt.ops.set_attention import Inputs, Labels, check_inputs, set_attention
+from hopgt.reference.edge_attention import mix_rows
 from hopgt.reference.random import draw_seed
 from hopgt.sets import MAX_NODES, Sets
+
+MOST_FUSED_FEATURES = 64
+"""Beyond this, storing each edge's embedding costs less than computing it in both directions."""
 
 
 def edge_attention(
@@ -21,6 +28,7 @@ def edge_attention(
     *,
     edge_emb: Tensor | None = None,
     edge_type: Tensor | None = None,
+    edge_attr: Tensor | None = None,
     negative_slope: float = 0.0,
     dropout: float = 0.0,
 ) -> Tensor:
@@ -34,8 +42,9 @@ def edge_attention(
         v: [N, H, Dv].
         att: [H, D].
         edge_index: [2, E], as (source, destination).
-        edge_emb: e, as [E, H, D], or as [relations, H, D] with `edge_type`.
+        edge_emb: e, as [E, H, D]; or a table, with one of the next two.
         edge_type: [E], the row of `edge_emb` for each edge.
+        edge_attr: [E, rows of `edge_emb`], for e = edge_attr · edge_emb.
         dropout: the share of attention weights that are dropped.
 
     Returns:
@@ -44,14 +53,7 @@ def edge_attention(
     check = Checks("edge_attention")
     check_inputs(check, q, k, v, att, negative_slope, dropout)
     check.indices("edge_index", edge_index, [2, "E"])
-    num_edges = edge_index.size(1)
-    if edge_type is not None:
-        check.indices("edge_type", edge_type, [num_edges])
-        if edge_emb is None:
-            raise ValueError(check.message("edge_emb", "beside edge_type", None))
-    if edge_emb is not None:
-        rows = num_edges if edge_type is None else "relations"
-        check.floats("edge_emb", edge_emb, [rows, *att.shape], like=q)
+    _check_embeddings(check, q, edge_index.size(1), edge_emb, edge_type, edge_attr)
     sizes = q.size(0), k.size(0), 0 if edge_emb is None else edge_emb.size(0)
 
     backend = backend_for("edge_attention", q.device)
@@ -65,13 +67,18 @@ def edge_attention(
             edge_index,
             edge_emb=edge_emb,
             edge_type=edge_type,
+            edge_attr=edge_attr,
             negative_slope=negative_slope,
             dropout=dropout,
         )
 
-    bounds, sources, edge_ids = _in_edges(edge_index, edge_type, *sizes)
-    starts = bounds[:-1]
-    sets = Sets((bounds[1:] - starts)[:, None], starts[:, None], sources, bounds.new_empty(0, 0))
+    if (
+        edge_emb is not None
+        and edge_attr is not None
+        and (backend == "triton" or edge_attr.size(1) > MOST_FUSED_FEATURES)
+    ):
+        edge_emb, edge_attr = mix_rows(edge_emb, edge_attr), None
+    counts, starts, sources, edge_ids = _in_edges(edge_index, edge_type, *sizes, backend)
     labels = Labels(
         row_type=None,
         node_type=None,
@@ -80,8 +87,32 @@ def edge_attention(
         edge_ids=edge_ids,
         seed=draw_seed(q.device) if dropout else None,
     )
-    inputs = Inputs(q, k, v, att, None, edge_emb)
+    inputs = Inputs(q, k, v, att, None, edge_emb, edge_attr)
+    sets = Sets(counts, starts, sources, counts.new_empty((0, 0)))
     return set_attention(inputs, sets, labels, negative_slope, dropout, backend).squeeze(1)
+
+
+def _check_embeddings(
+    check: Checks,
+    q: Tensor,
+    num_edges: int,
+    edge_emb: Tensor | None,
+    edge_type: Tensor | None,
+    edge_attr: Tensor | None,
+) -> None:
+    rows: int | str = num_edges
+    if edge_type is not None:
+        check.indices("edge_type", edge_type, [num_edges])
+        if edge_attr is not None:
+            raise ValueError(check.message("edge_type or edge_attr", "to be None", "both"))
+        rows = "relations"
+    if edge_attr is not None:
+        check.floats("edge_attr", edge_attr, [num_edges, "features"], like=q)
+        rows = edge_attr.size(1)
+    if edge_emb is not None:
+        check.floats("edge_emb", edge_emb, [rows, *q.shape[1:]], like=q)
+    elif edge_type is not None or edge_attr is not None:
+        raise ValueError(check.message("edge_emb", "beside edge_type or edge_attr", None))
 
 
 def _check_indices(
@@ -89,28 +120,38 @@ def _check_indices(
 ) -> None:
     check = Checks("edge_attention")
     check.integer("the number of nodes", max(num_rows, num_nodes), highest=MAX_NODES)
-    check.in_range("edge_index[0]", edge_index[0], num_nodes)
-    check.in_range("edge_index[1]", edge_index[1], num_rows)
+    sources, destinations = edge_index.unbind()
+    check.in_range("edge_index[0]", sources, num_nodes)
+    check.in_range("edge_index[1]", destinations, num_rows)
     if edge_type is not None:
         check.in_range("edge_type", edge_type, num_relations)
 
 
 @torch.library.custom_op("hopgt::in_edges", mutates_args=())
-def _in_edges(
-    edge_index: Tensor, edge_type: Tensor | None, num_rows: int, num_nodes: int, num_relations: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def _in_edges_operator(
+    edge_index: Tensor,
+    edge_type: Tensor | None,
+    num_rows: int,
+    num_nodes: int,
+    num_relations: int,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The counts, starts and members of `Sets`, and each member's column in `edge_index`."""
     _check_indices(edge_index, edge_type, num_rows, num_nodes, num_relations)
-    starts, sources, edge_ids = group_edges(edge_index, num_rows, with_ids=True)
+    bounds, sources, edge_ids = group_edges(edge_index, num_rows, with_ids=True)
     assert edge_ids is not None
-    return starts, sources, edge_ids
+    starts, ends = (bounds.as_strided((num_rows, 1), (1, 1), first) for first in (0, 1))
+    return ends - starts, starts, sources, edge_ids
 
 
-@_in_edges.register_fake
-def _(
-    edge_index: Tensor, edge_type: Tensor | None, num_rows: int, num_nodes: int, num_relations: int
-) -> tuple[Tensor, Tensor, Tensor]:
+@_in_edges_operator.register_fake
+def _(edge_index: Tensor, edge_type: Tensor | None, num_rows: int, *_: Any) -> tuple[Tensor, ...]:
     return (
-        edge_index.new_empty(num_rows + 1, dtype=torch.int64),
+        edge_index.new_empty(num_rows, 1, dtype=torch.int64),
+        edge_index.new_empty(num_rows, 1, dtype=torch.int64),
         edge_index.new_empty(edge_index.size(1), dtype=torch.int32),
         edge_index.new_empty(edge_index.size(1), dtype=torch.int64),
     )
+
+
+_in_edges = direct(_in_edges_operator)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hopgt import _native
 from hopgt.checks import Checks, accumulation_dtype
+from hopgt.ops.dispatch import differentiable, direct
 from hopgt.reference.random import dropout_threshold
 from hopgt.sets import Sets
 
@@ -21,6 +22,7 @@ class Inputs(NamedTuple):
     att: Tensor  # [H, D]
     type_emb: Tensor | None  # [types, types, H, D]
     edge_emb: Tensor | None  # [rows, H, D], for the direct set only
+    edge_attr: Tensor | None = None  # [E, rows]: each edge's mix of those rows. Not for Triton.
 
 
 class Labels(NamedTuple):
@@ -31,7 +33,7 @@ class Labels(NamedTuple):
 
     row_type: Tensor | None  # [T], with type_emb
     node_type: Tensor | None  # [N], with type_emb
-    edge_starts: Tensor | None  # [T]: where a row's direct set starts in the next two
+    edge_starts: Tensor | None  # [T] or [T, 1]: where a row's direct set starts in the next two
     edge_type: Tensor | None  # The row of edge_emb. Without it the row is the edge id.
     edge_ids: Tensor | None  # Distinct. Where given, dropout hashes them instead of the members.
     seed: Tensor | None  # [1], with dropout
@@ -54,9 +56,10 @@ def check_inputs(
     check: Checks, q: Tensor, k: Tensor, v: Tensor, att: Tensor, slope: float, dropout: float
 ) -> None:
     check.floats("q", q, ["T", "H", "D"])
-    check.floats("k", k, ["N", *q.shape[1:]], like=q)
-    check.floats("v", v, [*k.shape[:2], "Dv"], like=q)
-    check.floats("att", att, q.shape[1:], like=q)
+    _, heads, width = q.shape
+    check.floats("k", k, ["N", heads, width], like=q)
+    check.floats("v", v, [k.shape[0], heads, "Dv"], like=q)
+    check.floats("att", att, [heads, width], like=q)
     check.number("negative_slope", slope, -1e30, 1e30)
     check.number("dropout", dropout, 0, 1)
 
@@ -65,41 +68,64 @@ def set_attention(
     inputs: Inputs, sets: Sets, labels: Labels, negative_slope: float, dropout: float, backend: str
 ) -> Tensor:
     """[T, S, H, Dv], in the dtype of `v`."""
-    z, _ = _forward(*inputs, *sets, *labels, float(negative_slope), float(dropout), backend)
-    return z.to(inputs.v.dtype)
+    q, k, v, *tables = inputs
+    scalars = float(negative_slope), float(dropout), backend
+    # Without v, k serves as both, and backward adds to one gradient.
+    z, _ = _forward(q, k, None if v is k else v, *tables, *sets, *labels, *scalars)
+    return _as(z, v.dtype)
 
 
 _ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor att, Tensor? type_emb, Tensor? edge_emb, "
-    "Tensor counts, Tensor starts, Tensor members, Tensor bitmaps, "
+    "Tensor q, Tensor k, Tensor? v, Tensor att, Tensor? type_emb, Tensor? edge_emb, "
+    "Tensor? edge_attr, Tensor counts, Tensor starts, Tensor members, Tensor bitmaps, "
     "Tensor? row_type, Tensor? node_type, Tensor? edge_starts, Tensor? edge_type, "
     "Tensor? edge_ids, Tensor? seed, float negative_slope, float dropout, str backend"
 )
+_INPUTS = len(Inputs._fields)
 
 
-def _parse(arguments: tuple[Any, ...]) -> tuple[Problem, Any]:
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _readable(x: Tensor, backend: str, any_row_stride: bool) -> Tensor:
+    if backend == "native":
+        x = _as(x, accumulation_dtype(x.dtype))  # This may reorder the strides.
+    return x if x.is_contiguous() or (any_row_stride and x[:1].is_contiguous()) else x.contiguous()
+
+
+def _parse(arguments: tuple[Any, ...]) -> Problem:
+    """The kernels take any stride between the rows of `q`, `k` and `v`, and no other."""
     *tensors, negative_slope, dropout, backend = arguments
+    inputs: list[Any] = [
+        None if x is None else _readable(x, backend, i < 3) for i, x in enumerate(tensors[:_INPUTS])
+    ]
+    if inputs[2] is None:
+        inputs[2] = inputs[1]
     kept_scale = 1 / (1 - dropout) if dropout < 1 else 0.0
     settings = Settings(negative_slope, min(dropout_threshold(dropout), 2**32 - 1), kept_scale)
-    problem = Problem(Inputs(*tensors[:6]), Sets(*tensors[6:10]), Labels(*tensors[10:]), settings)
-    return problem, import_module("hopgt.kernels.attention") if backend == "triton" else _Cpu
+    sets, labels = tensors[_INPUTS : _INPUTS + 4], tensors[_INPUTS + 4 :]
+    return Problem(Inputs(*inputs), Sets(*sets), Labels(*labels), settings)
 
 
 def _new_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
     """z, and each softmax's highest score and sum: apart, they stay exact when scores are large."""
-    v, counts = arguments[2], arguments[6]
-    dtype = accumulation_dtype(v.dtype)
-    z = v.new_empty(*counts.shape, *v.shape[1:], dtype=dtype)
-    return z, v.new_empty(*counts.shape, v.size(1), 2, dtype=dtype)
+    _, k, v = arguments[:3]
+    (rows, sets), (_, heads, width) = arguments[_INPUTS].shape, (k if v is None else v).shape
+    z = k.new_empty((rows, sets, heads, width), dtype=accumulation_dtype(k.dtype))
+    return z, z.new_empty((rows, sets, heads, 2))
 
 
 @torch.library.custom_op(
     "hopgt::set_attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)"
 )
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem, kernels = _parse(arguments)
+def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor]:
+    problem = _parse(arguments)
     z, softmax = _new_outputs(*arguments)
-    kernels.forward(problem, z, softmax)
+    if arguments[-1] == "triton":
+        import_module("hopgt.kernels.attention").forward(problem, z, softmax)
+    else:
+        _native.cpu.attention_forward(problem, z, softmax, torch.get_num_threads())
     return z, softmax
 
 
@@ -108,20 +134,27 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     mutates_args=(),
     schema=f"(Tensor dz, Tensor z, Tensor softmax, {_ARGUMENTS}) -> Tensor[]",
 )
-def _backward(dz: Tensor, z: Tensor, softmax: Tensor, *arguments: Any) -> list[Tensor]:
-    problem, kernels = _parse(arguments)
-    grads = kernels.backward(problem, z, softmax, dz.contiguous())
-    return [
-        grad.to(x.dtype) for grad, x in zip(grads, problem.inputs, strict=True) if x is not None
-    ]
+def _backward_operator(dz: Tensor, z: Tensor, softmax: Tensor, *arguments: Any) -> list[Tensor]:
+    """The gradients of those `Inputs` that are not None."""
+    given, saved = arguments[:_INPUTS], (_parse(arguments), z, softmax, dz.contiguous())
+    if arguments[-1] == "triton":
+        grads = import_module("hopgt.kernels.attention").backward(*saved)
+        if given[2] is None:
+            grads[1] += grads[2]
+    else:
+        grads = [None if x is None else z.new_empty(x.shape) for x in given]
+        if given[2] is None:
+            grads[2] = grads[1]
+        _native.cpu.attention_backward(*saved, tuple(grads), torch.get_num_threads())
+    return [_as(grad, x.dtype) for grad, x in zip(grads, given, strict=True) if x is not None]
 
 
-_forward.register_fake(_new_outputs)
+_forward_operator.register_fake(_new_outputs)
 
 
-@_backward.register_fake
+@_backward_operator.register_fake
 def _(dz: Tensor, z: Tensor, softmax: Tensor, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:6] if x is not None]
+    return [x.new_empty(x.shape) for x in arguments[:_INPUTS] if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -134,30 +167,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, dz: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     z, softmax, *tensors = ctx.saved_tensors
     grads = iter([] if dz is None else _backward(dz, z, softmax, *tensors, *ctx.scalars))
-    return tuple(None if x is None else next(grads, None) for x in (*tensors, *ctx.scalars))
+    return *[None if x is None else next(grads, None) for x in tensors], None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
-
-
-class _Cpu:
-    """The C++ kernels. They read float32 or float64; `q`, `k` and `v` need unit channel stride."""
-
-    @staticmethod
-    def forward(problem: Problem, z: Tensor, softmax: Tensor) -> None:
-        problem = _Cpu.readable(problem, z.dtype)
-        _native.cpu.attention_forward(problem, z, softmax, torch.get_num_threads())
-
-    @staticmethod
-    def backward(problem: Problem, z: Tensor, softmax: Tensor, dz: Tensor) -> tuple[Any, ...]:
-        problem = _Cpu.readable(problem, z.dtype)
-        grads = tuple(None if x is None else x.new_empty(x.shape) for x in problem.inputs)
-        _native.cpu.attention_backward(problem, z, softmax, dz, grads, torch.get_num_threads())
-        return grads
-
-    @staticmethod
-    def readable(problem: Problem, dtype: torch.dtype) -> Problem:
-        widened = [x.to(dtype) for x in problem.inputs[:3]]  # This may reorder the strides.
-        rows = [x if x.stride(2) == 1 else x.contiguous() for x in widened]
-        tables = [None if x is None else x.contiguous().to(dtype) for x in problem.inputs[3:]]
-        return problem._replace(inputs=Inputs._make([*rows, *tables]))
+_forward = differentiable(_forward_operator, _save, _differentiate)
+_backward = direct(_backward_operator)

@@ -17,6 +17,7 @@ def edge_attention(
     *,
     edge_emb: Tensor | None = None,
     edge_type: Tensor | None = None,
+    edge_attr: Tensor | None = None,
     negative_slope: float = 0.0,
     dropout: float = 0.0,
 ) -> Tensor:
@@ -25,9 +26,16 @@ def edge_attention(
     e = None if edge_emb is None else widen(edge_emb)
     if e is not None and edge_type is not None:
         e = e[edge_type]
+    if e is not None and edge_attr is not None:
+        e = mix_rows(e, edge_attr)
     seed = draw_seed(q.device) if dropout else None
     edge = torch.arange(len(row), device=row.device)
     return attend(q, k, v, att, member, row, e, negative_slope, dropout, seed, edge).to(v.dtype)
+
+
+def mix_rows(edge_emb: Tensor, edge_attr: Tensor) -> Tensor:
+    """[E, H, D], from [F, H, D] and [E, F]."""
+    return torch.tensordot(widen(edge_attr), widen(edge_emb), 1)
 
 
 def widen(tensor: Tensor) -> Tensor:

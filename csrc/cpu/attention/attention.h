@@ -6,7 +6,7 @@
 namespace hopgt {
 
 struct AttentionInputs {
-  View q, k, v, att, type_emb, edge_emb;
+  View q, k, v, att, type_emb, edge_emb, edge_attr;
 };
 
 struct AttentionLabels {
@@ -28,7 +28,7 @@ struct Attention {
 
 void attention_forward(const Attention& problem, View z, View softmax, int threads);
 
-// `grads` are contiguous and arrive uninitialised.
+// `grads` are contiguous and arrive uninitialised. Those of k and v may be one tensor.
 void attention_backward(const Attention& problem, View z, View softmax, View dz,
                         AttentionInputs grads, int threads);
 

@@ -22,10 +22,14 @@ void clear_share(const View& tensor, int64_t part, int64_t parts) {
 
 void attention_backward(const Attention& problem, View z, View softmax, View dz,
                         AttentionInputs grads, int threads) {
-  const Plan plan(problem, threads);
+  Plan plan(problem, threads);
+  plan.keep_out_of_blocks(z);
+  plan.keep_out_of_blocks(dz);
   const Saved saved{z, softmax, dz};
   with_real_type(z, [&]<class T>(T) {
-    const View outputs[] = {grads.q, grads.k, grads.v, grads.att, grads.type_emb, grads.edge_emb};
+    const View dv = grads.v.pointer == grads.k.pointer ? View{} : grads.v;
+    const View outputs[] = {grads.q,        grads.k,        dv, grads.att, grads.type_emb,
+                            grads.edge_emb, grads.edge_attr};
     for (const View& grad : outputs) prefer_huge_pages<T>(grad);
     std::vector<std::optional<PartGradients<T>>> parts(plan.parts());
     parallel_for(plan.parts(), threads, [&](int64_t part, int) {

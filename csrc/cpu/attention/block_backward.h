@@ -60,15 +60,20 @@ class Backward {
         dscore(dscore_.first, kColumns);
     for (int row = 0; row < count; ++row) {
       const float highest = softmax[rows[row].set][0], scale = 1 / softmax[rows[row].set][1];
+      Vector total = {};
       for (int column = 0; column < kColumns; column += kLanes) {
         const Vector weight =
             simd::exp(simd::load<Vector>(weights[row] + column) - highest) * scale;
         const Vector factor = problem_.labels.seed ? scores_.dropout_factor(rows[row], column)
                                                    : simd::splat<Vector>(1);
         simd::store(weights[row] + column, weight * factor);
-        simd::store(dscore[row] + column,
-                    weight * (factor * simd::load<Vector>(dscore[row] + column) - mean[row]));
+        const Vector gradient =
+            weight * (factor * simd::load<Vector>(dscore[row] + column) - mean[row]);
+        simd::store(dscore[row] + column, gradient);
+        simd::add_to(column_total_ + column, gradient);
+        total += gradient;
       }
+      row_total_[row] = simd::reduce_sum(total);
     }
     dscore_.clear(count, ceil_div(count, 4) * 4);
 
@@ -79,8 +84,8 @@ class Backward {
         value_width_, [dv](int column) { return dv[column]; });
   }
 
-  // Sums dscore where q + k > 0, by row and by column. With those sums G, dq = att G_row,
-  // dk = att G_column, and datt = Σ q G_row + Σ k G_column.
+  // Sums dscore where q + k > 0, by row and by column. With G = (1 - slope) times those sums, plus
+  // slope times the totals: dq = att G_row, dk = att G_column, and datt = Σ q G_row + Σ k G_column.
   template <class V, int N>
   void through_scores(std::span<const BlockRow> rows, int64_t head, int64_t channel) {
     using C = Chunk<V, N>;
@@ -88,6 +93,7 @@ class Backward {
     const Rows<float> k = scores_.columns(problem_.inputs.k), gated = gated_;
     const Rows<float> dtype_emb = part_.type_emb.rows(head, channel);
     const float* att = problem_.inputs.att.at<float>(head) + channel;
+    const float slope = scores_.slope;
     C datt = {};
     for (size_t first = 0; first < rows.size(); first += R) {
       C negated[R], by_row[R] = {};
@@ -108,6 +114,7 @@ class Backward {
       for (int r = 0; r < R; ++r) {
         if (first + r >= rows.size()) continue;
         for (int i = 0; i < N; ++i) {
+          by_row[r][i] = (1 - slope) * by_row[r][i] + slope * row_total_[first + r];
           datt[i] -= by_row[r][i] * negated[r][i];
           by_row[r][i] *= C::load(att, i);
         }
@@ -134,14 +141,16 @@ class Backward {
   }
 
   void finish_keys(int64_t head) {
+    const float slope = scores_.slope;
     const Rows<float> k = scores_.columns(problem_.inputs.k), dk = scores_.columns(part_.all.k);
     for_each_chunk<float, kVectors>(width_, [&]<class V, int N>(int64_t channel) {
       using C = Chunk<V, N>;
       const C att = C::load(problem_.inputs.att.at<float>(head) + channel);
       C datt = {};
       for (int column = 0; column < kColumns; ++column) {
-        const C gated = C::load(gated_[column] + channel);
+        C gated = C::load(gated_[column] + channel);
         for (int i = 0; i < N; ++i) {
+          gated[i] = (1 - slope) * gated[i] + slope * column_total_[column];
           datt[i] += gated[i] * C::load(k[column] + channel, i);
           C::add(dk[column] + channel, i, gated[i] * att[i]);
         }
@@ -149,6 +158,7 @@ class Backward {
       datt.add_to(part_.att.rows(head, channel)[0]);
     });
     gated_.clear(0, kColumns);
+    std::ranges::fill(column_total_, 0.0f);
   }
 
   const Attention& problem_;
@@ -157,6 +167,7 @@ class Backward {
   Scores scores_;
   Lookahead ahead_;
   Matrix values_, dz_, dscore_, gated_;
+  alignas(64) float column_total_[kColumns] = {}, row_total_[kRows];  // Of dscore.
 };
 
 }  // namespace hopgt::blocks

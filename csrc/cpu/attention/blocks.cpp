@@ -3,7 +3,8 @@
 namespace hopgt::blocks {
 
 Scores::Scores(const Attention& problem)
-    : negated_query(kRows, problem.inputs.k.shape[2]),
+    : slope(static_cast<float>(problem.settings.negative_slope)),
+      negated_query(kRows, problem.inputs.k.shape[2]),
       score(kRows, kColumns),
       problem_(problem),
       keys_(problem.inputs.k.shape[2], kColumns) {}
@@ -31,6 +32,14 @@ void Scores::select(const Block& block, int64_t head) {
   head_ = head;
   ahead_.start(block, head, problem_.inputs.k, problem_.inputs.v);
   transpose(problem_.inputs.k, keys_);
+  if (slope == 0) return;
+  const float* att = problem_.inputs.att.at<float>(head);
+  for (int column = 0; column < kColumns; column += kLanes) {
+    Vector sum = {};
+    for (int64_t channel = 0; channel < problem_.inputs.k.shape[2]; ++channel)
+      sum += att[channel] * simd::load<Vector>(keys_[channel] + column);
+    simd::store(of_key_ + column, slope * sum);
+  }
 }
 
 void Scores::transpose(const View& tensor, Matrix& out) const {
@@ -55,9 +64,10 @@ void Scores::compute(std::span<const BlockRow> rows) {
     using C = Chunk<V, N>;
     const Rows<float> q(in.q, head_, channel), type_emb(in.type_emb, head_, channel);
     for (int row = 0; row < count; ++row) {
-      C query = load_query<C>(q, type_emb, rows[row]);
+      C query = C::load(q[rows[row].row]);
       V sum{};
       for (int i = 0; i < N; ++i) {
+        if (type_emb) query[i] += C::load(type_emb[rows[row].type_pair], i);
         sum += C::load(att + channel, i) * query[i];
         query[i] = -query[i];
       }
@@ -69,11 +79,13 @@ void Scores::compute(std::span<const BlockRow> rows) {
     return att[channel] * simd::max(simd::splat<Vector>(negated), key);
   };
   product_by_column(count, negated_query, keys_, term, score, ahead_);
+  const float gated = 1 - slope;
   for (int row = 0; row < count; ++row) {
     float* scores = score[row];
     const BlockRow current = rows[row];
     for (int column = 0; column < kColumns; column += kLanes) {
-      const Vector sum = simd::load<Vector>(scores + column) + of_query[row];
+      const Vector sum = gated * simd::load<Vector>(scores + column) +
+                         simd::load<Vector>(of_key_ + column) + of_query[row];
       simd::store(scores + column,
                   is_member(current, column) ? sum : simd::splat<Vector>(-INFINITY));
     }

@@ -26,18 +26,15 @@ void for_each_batch(const Block& block, auto visit) {
 // A zeroed, contiguous matrix that starts on a cache line.
 class Matrix : public Rows<float> {
  public:
-  Matrix(int64_t rows, int64_t columns) : Rows(nullptr, columns), lines_(rows * columns / 16 + 1) {
-    first = lines_.data()->values;
+  Matrix(int64_t rows, int64_t columns) : Rows(nullptr, columns), values_(rows * columns) {
+    first = values_.data();
   }
   void clear(int64_t first_row, int64_t end_row) {
     std::fill((*this)[first_row], (*this)[end_row], 0.0f);
   }
 
  private:
-  struct alignas(64) Line {
-    float values[16];
-  };
-  std::vector<Line> lines_;
+  Buffer<float> values_;
 };
 
 // Fetches one head of the next block's rows of two tensors, a little at a time between products.
@@ -125,6 +122,7 @@ HOPGT_INLINE auto is_member(const BlockRow& row, int column) {
           static_cast<int32_t>(row.members >> column)) != 0;
 }
 
+// score = (1 - slope) att · max(k, -q) + slope att · k + att · q
 class Scores {
  public:
   explicit Scores(const Attention& problem);
@@ -155,12 +153,14 @@ class Scores {
   // Writes those as out [width, kColumns].
   void transpose(const View& tensor, Matrix& out) const;
 
+  const float slope;
   Matrix negated_query, score;
 
  private:
   const Attention& problem_;
   int64_t first_column_ = 0, head_ = 0;
   Matrix keys_;
+  alignas(64) float of_key_[kColumns] = {};
   Lookahead ahead_;
 };
 

@@ -2,6 +2,8 @@
 // without padding or masks.
 #pragma once
 
+#include <vector>
+
 #include "cpu/simd.h"
 #include "view.h"
 
@@ -46,13 +48,13 @@ HOPGT_INLINE void for_each_chunk(int64_t width, Body body, int64_t channel = 0) 
   }
 }
 
-// One head's channels, from some channel on, of each row of a [rows, H, width] tensor.
+// Each row of a [rows, H, width] tensor, from some head and channel on.
 template <class T>
 struct Rows {
   Rows(T* first, int64_t stride) : first(first), stride(stride) {}
-  Rows(const View& view, int64_t head, int64_t channel) : Rows(nullptr, 0) {
+  explicit Rows(const View& view, int64_t head = 0, int64_t channel = 0) : Rows(nullptr, 0) {
     if (!view) return;
-    first = view.at<T>() + head * view.stride[view.rank - 2] + channel;
+    first = view.at<T>() + head * view.shape[view.rank - 1] + channel;
     stride = view.rank == 4 ? view.shape[2] * view.shape[3] : view.stride[0];
   }
   explicit operator bool() const { return first; }
@@ -62,15 +64,31 @@ struct Rows {
   int64_t stride;
 };
 
-// q plus the type embedding of a segment or a block's row.
-template <class C, class T>
-HOPGT_INLINE C load_query(const Rows<T>& q, const Rows<T>& type_emb, const auto& pairs) {
-  C query = C::load(q[pairs.row]);
-  if (type_emb) {
-    for (int i = 0; i < C::kWidth / C::kStep; ++i)
-      query[i] += C::load(type_emb[pairs.type_pair], i);
+// Zeroed memory that starts on a cache line, and has room for a vector that overhangs its end.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t size = 0) { grow(size); }
+
+  void grow(int64_t size) {
+    const size_t lines = size * sizeof(T) / sizeof(Line) + 2;
+    if (lines > lines_.size()) lines_.resize(lines);
   }
-  return query;
+  T* data() { return reinterpret_cast<T*>(lines_.data()); }
+
+ private:
+  struct alignas(64) Line {
+    T values[64 / sizeof(T)];
+  };
+  std::vector<Line> lines_;
+};
+
+// Reads a sum, and leaves zero for the next.
+template <class V>
+HOPGT_INLINE V take(simd::Scalar<V>* sum) {
+  const V value = simd::load<V>(sum);
+  simd::store(sum, V{});
+  return value;
 }
 
 }  // namespace hopgt

@@ -14,13 +14,12 @@ template <class T>
 class SharedGradient {
  public:
   explicit SharedGradient(const View& grad)
-      : grad_(grad), recent_(grad.numel()), total_(grad.numel()) {}
-
-  Rows<T> rows(int64_t head, int64_t channel) {
-    View view = grad_;
-    view.pointer = recent_.data();
-    return {view, head, channel};
+      : output_(grad.at<T>()), view_(grad), recent_(grad.numel()), total_(grad.numel()) {
+    view_.pointer = recent_.data();
   }
+
+  const View& view() const { return view_; }
+  Rows<T> rows(int64_t head = 0, int64_t channel = 0) { return Rows<T>(view_, head, channel); }
 
   void count_pairs(int64_t pairs, int64_t channels) {
     pending_ += pairs;
@@ -29,17 +28,18 @@ class SharedGradient {
 
   void add_to_output() {
     settle();
-    for (size_t i = 0; i < total_.size(); ++i) grad_.at<T>()[i] += static_cast<T>(total_[i]);
+    for (size_t i = 0; i < total_.size(); ++i) output_[i] += static_cast<T>(total_[i]);
   }
 
  private:
   void settle() {
-    for (size_t i = 0; i < total_.size(); ++i) total_[i] += std::exchange(recent_[i], T{0});
+    for (size_t i = 0; i < total_.size(); ++i) total_[i] += std::exchange(recent_.data()[i], T{0});
     pending_ = 0;
   }
 
-  View grad_;
-  std::vector<T> recent_;
+  T* output_;
+  View view_;
+  Buffer<T> recent_;
   std::vector<double> total_;
   int64_t pending_ = 0;
 };
@@ -57,11 +57,11 @@ class alignas(64) PartGradients {
         all(all),
         att(all.att),
         type_emb(all.type_emb),
-        edge_table(problem.labels.edge_type ? all.edge_emb : View{}),
+        edge_table(problem.labels.edge_type || all.edge_attr ? all.edge_emb : View{}),
         borrowed_row_(part ? plan.cuts[part].set / plan.sets_per_row : -1),
         borrowed_q_(all.att.numel()) {}
 
-  T* q(int64_t row, int64_t head) {
+  T* q(int64_t row, int64_t head = 0) {
     return row == borrowed_row_ ? borrowed_q_.data() + head * all.q.shape[2]
                                 : all.q.at<T>(row, head);
   }

@@ -1,6 +1,7 @@
 #include "cpu/attention/plan.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <span>
 
@@ -25,6 +26,13 @@ bool all_below(const View& view, uint64_t limit) {
 // Up to this size its error stays near that of the sum over channels.
 constexpr float kMaxBlockQuery = 16;
 
+// False for NaN.
+bool all_within(const float* values, int64_t count, float limit) {
+  int outside = 0;
+  for (const float value : std::span(values, count)) outside |= !(std::abs(value) <= limit);
+  return !outside;
+}
+
 std::vector<uint8_t> rows_with_small_queries(const AttentionInputs& inputs) {
   float room = kMaxBlockQuery;
   for (const float e : std::span(inputs.type_emb.at<float>(), inputs.type_emb.numel())) {
@@ -32,14 +40,8 @@ std::vector<uint8_t> rows_with_small_queries(const AttentionInputs& inputs) {
     if (std::isnan(e)) return {};
   }
   std::vector<uint8_t> small(inputs.q.shape[0]);
-  for (size_t row = 0; row < small.size(); ++row) {
-    int large = 0;
-    for (int64_t head = 0; head < inputs.q.shape[1]; ++head) {
-      for (const float q : std::span(inputs.q.at<float>(row, head), inputs.q.shape[2]))
-        large |= !(std::abs(q) <= room);
-    }
-    small[row] = !large;
-  }
+  for (size_t row = 0; row < small.size(); ++row)
+    small[row] = all_within(inputs.q.at<float>(row), inputs.att.numel(), room);
   return small;
 }
 
@@ -90,9 +92,16 @@ Plan::Plan(const Attention& problem, int threads)
          num_nodes >> stripe_shift > 8 * parts) {
     ++stripe_shift;
   }
-  if (bitmaps && inputs.q.dtype == DType::kFloat32 && settings.negative_slope == 0) {
+  if (bitmaps && inputs.q.dtype == DType::kFloat32 && settings.negative_slope >= 0 &&
+      settings.negative_slope <= 1) {
     block_rows = rows_with_small_queries(inputs);
   }
+}
+
+void Plan::keep_out_of_blocks(const View& by_set) {
+  const int64_t size = by_set.shape[1] * by_set.shape[2] * by_set.shape[3];
+  for (size_t row = 0; row < block_rows.size(); ++row)
+    block_rows[row] &= all_within(by_set.at<float>() + row * size, size, FLT_MAX);
 }
 
 }  // namespace hopgt

@@ -16,6 +16,9 @@ struct Plan {
   // Throws if the sets or labels point outside their tensors.
   Plan(const Attention& problem, int threads);
 
+  // Rows with inf or NaN in their part of a [T, S, H, Dv] would pass it on to non-members.
+  void keep_out_of_blocks(const View& by_set);
+
   int parts() const { return static_cast<int>(cuts.size()) - 1; }
 
   // Columns are dealt out in stripes, by a low-discrepancy sequence that evens out any node order.

@@ -1,53 +1,91 @@
 #include "cpu/attention/scores.h"
 
-namespace hopgt {
-namespace {
+#include "random.h"
 
-template <class V, int N, bool Edges, bool Leaky, class T>
-void add_scores(const Attention& problem, const Tile& tile, int64_t head, int64_t channel,
-                T* __restrict score) {
-  using C = Chunk<V, N>;
-  const AttentionInputs& in = problem.inputs;
-  const Rows<T> q(in.q, head, channel), k(in.k, head, channel);
-  const Rows<T> type_emb(in.type_emb, head, channel), edge_emb(in.edge_emb, head, channel);
-  const C att = C::load(in.att.at<T>(head) + channel);
-  const T slope = static_cast<T>(problem.settings.negative_slope);
+namespace hopgt {
+
+using simd::load;
+
+template <class T>
+TileScores<T>::TileScores(const Attention& problem)
+    : features(problem.inputs),
+      problem_(problem),
+      heads_(problem.inputs.k.shape[1]),
+      width_(problem.inputs.k.shape[2]),
+      q_(problem.inputs.q),
+      type_emb_(problem.inputs.type_emb),
+      zeros_(widest_row(problem.inputs)),
+      query_(heads_ * width_) {}
+
+template <class T>
+void TileScores<T>::compute(const Tile& tile) {
+  score_.grow(tile.size * heads_);
+  const bool edges = tile.has_edges && problem_.inputs.edge_emb;
+  if (problem_.settings.negative_slope > 1) {
+    edges ? compute_scores<true, true>(tile, width_) : compute_scores<false, true>(tile, width_);
+  } else {
+    with_width<T>(width_, [&](auto width) {
+      edges ? compute_scores<true, false>(tile, width) : compute_scores<false, false>(tile, width);
+    });
+  }
+  if (problem_.labels.seed) draw_dropout(tile);
+}
+
+template <class T>
+template <bool Edges, bool Steep, class Width>
+void TileScores<T>::compute_scores(const Tile& tile, Width width) {
+  const AttentionInputs& in = problem_.inputs;
+  const Gather<T> k = members(in.k, tile);
+  const auto rows = edges<Edges>(tile);
+  const T* att = in.att.at<T>();
+  const T slope = static_cast<T>(problem_.settings.negative_slope);
+  const int64_t heads = heads_;
   for (const Segment segment : tile.segments()) {
-    const C query = load_query<C>(q, type_emb, segment);
+    const T* q = query(segment);
     for (int first = segment.begin; first < segment.end(); first += kGroup) {
-      V sums[kGroup];
-      HOPGT_UNROLL
-      for (int j = 0; j < kGroup; ++j) {
-        const T* key = k[tile.member[first + j]];
-        for (int i = 0; i < N; ++i) {
-          // Adding first costs one operation more than max(k, -q), and does not cancel.
-          V x = query[i] + C::load(key, i);
-          if constexpr (Edges) x += C::load(edge_emb[tile.edge_row[first + j]], i);
-          x = Leaky ? (x > 0 ? x : x * slope) : simd::max(V{}, x);
-          sums[j] = i ? sums[j] + att[i] * x : att[i] * x;
-        }
+      GroupRows<T> key = k(first), edge = {};
+      if (Edges) edge = in.edge_attr ? features.embed(rows(first)) : rows(first);
+      const auto padding = is_padding<T>(tile, first);
+      T* scores = score(first);
+      for (int64_t head = 0; head < heads; ++head) {
+        const auto add = [&]<class V>(int64_t at, V* sums) HOPGT_INLINED {
+          for (int j = 0; j < kGroup; ++j) {
+            V x = load<V>(q + at) + load<V>(key[j] + at);
+            if constexpr (Edges) x += load<V>(edge[j] + at);
+            sums[j] +=
+                load<V>(att + at) * (Steep ? simd::min(x * slope, x) : simd::max(x * slope, x));
+          }
+        };
+        const PerPair<T> sum = sum_over<T>(head, width, add);
+        simd::store(scores + kGroup * head, padding ? simd::splat<PerPair<T>>(-INFINITY) : sum);
       }
-      simd::add_to(score + first, sum_each(sums));
     }
   }
 }
 
-}  // namespace
-
 template <class T>
-void compute_scores(const Attention& problem, const Tile& tile, int64_t head, T* score) {
-  std::fill_n(score, tile.size, T{0});
-  const bool edges = tile.has_edges && problem.inputs.edge_emb;
-  const bool leaky = problem.settings.negative_slope != 0;
-  for_each_chunk<T, 4>(problem.inputs.k.shape[2], [&]<class V, int N>(int64_t channel) {
-    const auto add = edges   ? add_scores<V, N, true, true, T>
-                     : leaky ? add_scores<V, N, false, true, T>
-                             : add_scores<V, N, false, false, T>;
-    add(problem, tile, head, channel, score);
-  });
+void TileScores<T>::draw_dropout(const Tile& tile) {
+  factor_.grow(tile.size * heads_);
+  const auto* ids =
+      tile.has_edges ? tile.dropout_id : reinterpret_cast<const uint32_t*>(tile.member);
+  const int64_t seed = *problem_.labels.seed.at<int64_t>(), heads = heads_;
+  const AttentionSettings settings = problem_.settings;
+  T* factors = factor(0);
+  for (const Segment segment : tile.segments()) {
+    for (int64_t head = 0; head < heads; ++head) {
+      const uint32_t stream = random_stream(seed, segment.row, head);
+      for (int first = segment.begin; first < segment.end(); first += kGroup) {
+        const auto kept =
+            random_bits(stream, load<PerPair<uint32_t>>(ids + first)) >= settings.drop_below;
+        simd::store(
+            factors + first * heads + kGroup * head,
+            __builtin_convertvector(-kept, PerPair<T>) * static_cast<T>(settings.kept_scale));
+      }
+    }
+  }
 }
 
-template void compute_scores(const Attention&, const Tile&, int64_t, float*);
-template void compute_scores(const Attention&, const Tile&, int64_t, double*);
+template class TileScores<float>;
+template class TileScores<double>;
 
 }  // namespace hopgt

@@ -1,77 +1,81 @@
-// What a tile's forward and backward share. A vector's lanes are channels of one pair.
+// What a tile's forward and backward share. Both run the same compiled code, and so see the same
+// bits.
 #pragma once
 
-#include <algorithm>
-
-#include "cpu/attention/chunks.h"
-#include "cpu/attention/tiles.h"
-#include "random.h"
+#include "cpu/attention/edge_features.h"
 
 namespace hopgt {
 
-// The sum of each vector's lanes, by a transpose that shares the shuffles.
-template <class V>
-HOPGT_INLINE auto sum_each(const V (&x)[kGroup]) {
-  constexpr int kSize = simd::kSize<V>;
-  using simd::reduce_sum, simd::shuffle;
-  if constexpr (kSize < 4) {
-    return simd::Vec<simd::Scalar<V>, 4>{reduce_sum(x[0]), reduce_sum(x[1]), reduce_sum(x[2]),
-                                         reduce_sum(x[3])};
-  } else {
-    constexpr auto low = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kSize; };
-    constexpr auto high = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kSize + 2; };
-    constexpr auto front = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kSize; };
-    constexpr auto back = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kSize + 2; };
-    const V first = shuffle<low>(x[0], x[1]) + shuffle<high>(x[0], x[1]);
-    const V second = shuffle<low>(x[2], x[3]) + shuffle<high>(x[2], x[3]);
-    return simd::fold<4>(shuffle<front>(first, second) + shuffle<back>(first, second),
-                         [](auto a, auto b) { return a + b; });
-  }
+inline const View& edge_rows(const AttentionInputs& tensors) {
+  return tensors.edge_attr ? tensors.edge_attr : tensors.edge_emb;
 }
 
-// The members of lists are scattered. Asking for all their rows at once overlaps the misses, which
-// saves a quarter of the time at 4 heads of 16.
+inline int64_t widest_row(const AttentionInputs& in) {
+  return std::max({in.att.numel(), in.v.shape[1] * in.v.shape[2], in.edge_attr.shape[1]});
+}
+
 template <class T>
-HOPGT_INLINE void prefetch_rows(const Tile& tile, const View& tensor) {
-  constexpr int64_t kMaxBytes = 1 << 18;  // Four tensors must fit in L2.
-  const int64_t size = tensor.shape[1] * tensor.shape[2];
-  if (!tile.from_lists || tile.size * size * int64_t{sizeof(T)} > kMaxBytes) return;
-  const Rows<T> rows(tensor, 0, 0);
-  for (int pair = 0; pair < tile.size; ++pair) {
-    for (int64_t offset = 0; offset < size; offset += 64 / sizeof(T)) {
-      __builtin_prefetch(rows[tile.member[pair]] + offset, 0, 2);
+class TileScores {
+ public:
+  explicit TileScores(const Attention& problem);
+
+  // Fills `score`, with -inf for padding, and `factor` where there is dropout.
+  void compute(const Tile& tile);
+
+  // Replaces each score with exp(score - highest), where softmax(set) is [H] pairs of (highest, _).
+  void exponentiate(const Tile& tile, auto softmax) {
+    const int64_t heads = heads_;
+    for (const Segment segment : tile.segments()) {
+      const T* state = softmax(segment.set);
+      for (int first = segment.begin; first < segment.end(); first += kGroup) {
+        T* group = score(first);
+        for (int64_t head = 0; head < heads; ++head)
+          simd::add_to(group + kGroup * head, simd::splat<PerPair<T>>(-state[2 * head]));
+      }
     }
+    for (T *at = score(0), *end = score(tile.size); at < end; at += simd::kLanes<T>)
+      simd::store(at, simd::exp(simd::load<simd::Vec<T>>(at)));
   }
-}
 
-// Backward calls the same compiled code as forward, and so sees the same bits.
-template <class T>
-void compute_scores(const Attention& problem, const Tile& tile, int64_t head, T* score);
-
-// Whether each lane of the vector at `first` is a member of the segment.
-template <class V>
-HOPGT_INLINE auto in_segment(const Segment& segment, int first) {
-  using Mask = simd::Mask<V>;
-  return simd::iota<Mask>() < static_cast<simd::Scalar<Mask>>(segment.end() - first);
-}
-
-// What dropout multiplies each weight by.
-template <class T>
-void draw_dropout(const Attention& problem, const Tile& tile, int64_t head, T* factor) {
-  using V = simd::Vec<T>;
-  using Bits = simd::Vec<uint32_t, simd::kLanes<T>>;
-  const auto* ids =
-      tile.has_edges ? tile.dropout_id : reinterpret_cast<const uint32_t*>(tile.member);
-  const int64_t seed = *problem.labels.seed.at<int64_t>();
-  const AttentionSettings settings = problem.settings;
-  for (const Segment segment : tile.segments()) {
-    const uint32_t stream = random_stream(seed, segment.row, head);
-    for (int first = segment.begin; first < segment.padded_end(); first += simd::kLanes<T>) {
-      const auto kept = random_bits(stream, simd::load<Bits>(ids + first)) >= settings.drop_below;
-      simd::store(factor + first,
-                  __builtin_convertvector(-kept, V) * static_cast<T>(settings.kept_scale));
-    }
+  // q plus the segment's type embedding, valid until the next call.
+  HOPGT_INLINE const T* query(const Segment& segment) {
+    const T* row = q_[segment.row];
+    if (!type_emb_) return row;
+    const T* type = type_emb_[segment.type_pair];
+    T* sum = query_.data();
+    for_each_vector<T>(0, heads_ * width_, [&]<class V>(int64_t at) HOPGT_INLINED {
+      simd::store(sum + at, simd::load<V>(row + at) + simd::load<V>(type + at));
+    });
+    return sum;
   }
-}
+
+  // [H, kGroup] each, for the group that starts at the pair `first`.
+  T* score(int first) { return score_.data() + first * heads_; }
+  T* factor(int first) { return factor_.data() + first * heads_; }  // What dropout multiplies by.
+
+  // The members' rows of a tensor that is read.
+  Gather<T> members(const View& tensor, const Tile& tile) {
+    return {tensor, tile, tile.member, zeros_.data()};
+  }
+
+  // The edges' rows of `edge_attr`, or without that of `edge_emb`.
+  template <bool Edges>
+  Gather<T, int64_t> edges(const Tile& tile) {
+    const AttentionInputs& in = problem_.inputs;
+    return {Edges ? edge_rows(in) : View{}, tile, tile.edge_row, zeros_.data()};
+  }
+
+  EdgeFeatures<T> features;
+
+ private:
+  template <bool Edges, bool Steep, class Width>
+  [[gnu::noinline]] void compute_scores(const Tile& tile, Width width);
+  void draw_dropout(const Tile& tile);
+
+  const Attention& problem_;
+  const int64_t heads_, width_;
+  const Rows<T> q_, type_emb_;
+  Buffer<T> zeros_, query_, score_, factor_;
+};
 
 }  // namespace hopgt

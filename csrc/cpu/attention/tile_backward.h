@@ -7,119 +7,132 @@ namespace hopgt {
 
 template <class T>
 class TileBackward {
-  using Vector = simd::Vec<T>;
-
  public:
   TileBackward(const Attention& problem, PartGradients<T>& part)
-      : problem_(problem), part_(part), grads_(part.all) {}
+      : problem_(problem),
+        part_(part),
+        grads_(part.all),
+        scores_(problem),
+        gated_(grads_.att.numel()),
+        discarded_(widest_row(grads_)) {}
 
   void add(const Tile& tile) {
-    for (const View* rows : {&problem_.inputs.k, &problem_.inputs.v, &grads_.v, &grads_.k})
-      prefetch_rows<T>(tile, *rows);
-    const bool edges = tile.has_edges && grads_.edge_emb;
-    for (int64_t head = 0; head < grads_.q.shape[1]; ++head) {
-      compute_scores(problem_, tile, head, dscore_);
-      compute_weights(tile, head);
-      if (problem_.labels.seed) draw_dropout(problem_, tile, head, factor_);
-      std::fill_n(dscore_, tile.size, T{0});
-      for_each_chunk<T, 4>(grads_.v.shape[2], [&]<class V, int N>(int64_t channel) {
-        problem_.labels.seed ? through_values<V, N, true>(tile, head, channel)
-                             : through_values<V, N, false>(tile, head, channel);
-      });
-      // A member with all the weight has no gradient; what dropout leaves there is rounding.
-      for (int i = 0; i < tile.size; ++i) dscore_[i] *= weight_[i] == 1 ? 0 : weight_[i];
-      for_each_chunk<T, simd::kRegisters / 8>(
-          grads_.q.shape[2], [&]<class V, int N>(int64_t channel) {
-            edges ? through_scores<V, N, true>(tile, head, channel)
-                  : through_scores<V, N, false>(tile, head, channel);
-          });
-    }
+    scores_.compute(tile);
+    scores_.exponentiate(
+        tile, [softmax = Rows<T>(part_.saved.softmax)](int64_t set) { return softmax[set]; });
+    with_width<T>(grads_.v.shape[2], [&](auto width) {
+      problem_.labels.seed ? through_values<true>(tile, width) : through_values<false>(tile, width);
+    });
+    with_width<T>(grads_.k.shape[2], [&](auto width) {
+      const bool edges = tile.has_edges && grads_.edge_emb;
+      edges ? through_scores<true>(tile, width) : through_scores<false>(tile, width);
+    });
     part_.count_pairs(tile.size);
   }
 
  private:
-  void compute_weights(const Tile& tile, int64_t head) {
-    const Rows<T> softmax(part_.saved.softmax, head, 0);
+  // Adds to dv, and replaces the scores with their gradients.
+  template <bool Dropout>
+  [[gnu::noinline]] void through_values(const Tile& tile, auto width) {
+    using simd::load;
+    const Gather<T> v = scores_.members(problem_.inputs.v, tile);
+    const Gather<T> dv(grads_.v, tile, tile.member, discarded_.data());
+    const Rows<T> z(part_.saved.z), dz(part_.saved.dz), softmax(part_.saved.softmax);
+    const int64_t heads = grads_.v.shape[1];
     for (const Segment segment : tile.segments()) {
-      const T highest = softmax[segment.set][0], scale = 1 / softmax[segment.set][1];
-      for (int i = segment.begin; i < segment.padded_end(); i += simd::kLanes<T>) {
-        const Vector weight = simd::exp(simd::load<Vector>(dscore_ + i) - highest) * scale;
-        simd::store(weight_ + i, in_segment<Vector>(segment, i) ? weight : Vector{});
-      }
-    }
-  }
-
-  // Subtracting z before the product keeps dscore exact where one member has all the weight.
-  template <class V, int N, bool Dropout>
-  void through_values(const Tile& tile, int64_t head, int64_t channel) {
-    using C = Chunk<V, N>;
-    const Rows<T> v(problem_.inputs.v, head, channel), dv(grads_.v, head, channel);
-    const Rows<T> z(part_.saved.z, head, channel), dz(part_.saved.dz, head, channel);
-    for (const Segment segment : tile.segments()) {
-      const C out = C::load(z[segment.set]), dout = C::load(dz[segment.set]);
+      const T *out = z[segment.set], *dout = dz[segment.set], *state = softmax[segment.set];
       for (int first = segment.begin; first < segment.end(); first += kGroup) {
-        V sums[kGroup];
-        HOPGT_UNROLL
-        for (int j = 0; j < kGroup; ++j) {
-          const int64_t member = tile.member[first + j];
-          const T factor = Dropout ? factor_[first + j] : 1, weight = weight_[first + j] * factor;
-          for (int i = 0; i < N; ++i) {
-            const V gap = C::load(v[member], i) * factor - out[i];
-            sums[j] = i ? sums[j] + dout[i] * gap : dout[i] * gap;
-          }
-          for (int i = 0; i < N; ++i) C::add(dv[member], i, weight * dout[i]);
+        const GroupRows<T> value = v(first), dvalue = dv(first);
+        const auto padding = is_padding<T>(tile, first);
+        T* score = scores_.score(first);
+        const T* factors = Dropout ? scores_.factor(first) : nullptr;
+        for (int64_t head = 0; head < heads; ++head) {
+          const PerPair<T> weight = load<PerPair<T>>(score + kGroup * head) / state[2 * head + 1];
+          const PerPair<T> factor =
+              Dropout ? load<PerPair<T>>(factors + kGroup * head) : simd::splat<PerPair<T>>(1);
+          const PerPair<T> kept = weight * factor;
+          // Subtracting z before the product keeps dscore exact where one member has all the
+          // weight.
+          const auto add = [&]<class V>(int64_t at, V* sums) HOPGT_INLINED {
+            const V mean = load<V>(out + at), upstream = load<V>(dout + at);
+            for (int j = 0; j < kGroup; ++j)
+              sums[j] += upstream * (load<V>(value[j] + at) * factor[j] - mean);
+            for (int j = 0; j < kGroup; ++j) simd::add_to(dvalue[j] + at, kept[j] * upstream);
+          };
+          // Such a member has no gradient; what dropout leaves there is rounding.
+          const PerPair<T> dscore =
+              sum_over<T>(head, width, add) * (weight == 1 ? PerPair<T>{} : weight);
+          simd::store(score + kGroup * head, padding ? PerPair<T>{} : dscore);
         }
-        simd::add_to(dscore_ + first, sum_each(sums));
       }
     }
   }
 
-  template <class V, int N, bool Edges>
-  void through_scores(const Tile& tile, int64_t head, int64_t channel) {
-    using C = Chunk<V, N>;
+  template <bool Edges>
+  [[gnu::noinline]] void through_scores(const Tile& tile, auto width) {
+    using simd::load;
     const AttentionInputs& in = problem_.inputs;
-    const Rows<T> q(in.q, head, channel);
-    const Rows<T> k(in.k, head, channel), dk(grads_.k, head, channel);
-    const Rows<T> type_emb(in.type_emb, head, channel),
-        dtype_emb = part_.type_emb.rows(head, channel);
-    const Rows<T> edge_emb(in.edge_emb, head, channel);
-    const Rows<T> dedge_emb = problem_.labels.edge_type ? part_.edge_table.rows(head, channel)
-                                                        : Rows<T>(grads_.edge_emb, head, channel);
-    const C att = C::load(in.att.at<T>(head) + channel);
+    const Gather<T> k = scores_.members(in.k, tile),
+                    dk(grads_.k, tile, tile.member, discarded_.data());
+    const auto rows = scores_.template edges<Edges>(tile);
+    const View& of_edges = problem_.labels.edge_type ? part_.edge_table.view() : edge_rows(grads_);
+    const Gather<T, int64_t> drows(Edges ? of_edges : View{}, tile, tile.edge_row,
+                                   discarded_.data());
+    const Rows<T> dtype_emb = part_.type_emb.rows();
+    EdgeFeatures<T>* features = Edges && in.edge_attr ? &scores_.features : nullptr;
+    const T* att = in.att.at<T>();
+    T *datt = part_.att.rows()[0], *by_row = gated_.data();
     const T slope = static_cast<T>(problem_.settings.negative_slope);
-    C datt = {};
+    const int64_t heads = in.k.shape[1];
     for (const Segment segment : tile.segments()) {
-      const C query = load_query<C>(q, type_emb, segment);
-      C dquery = {};
-      for (int j = segment.begin; j < segment.end(); ++j) {
-        const int64_t member = tile.member[j], edge = Edges ? tile.edge_row[j] : 0;
-        const V above = simd::splat<V>(dscore_[j]), below = above * slope;
-        V gated[N];
-        for (int i = 0; i < N; ++i) {
-          V x = query[i] + C::load(k[member], i);
-          if constexpr (Edges) x += C::load(edge_emb[edge], i);
-          gated[i] = x > 0 ? above : below;
-          datt[i] += gated[i] * x;
-          dquery[i] += gated[i];
+      const T* q = scores_.query(segment);
+      for (int first = segment.begin; first < segment.end(); first += kGroup) {
+        GroupRows<T> key = k(first), dkey = dk(first), edge = {}, dedge = {};
+        if (Edges) {
+          edge = features ? features->embed(rows(first)) : rows(first);
+          dedge = features ? features->gradient() : drows(first);
         }
-        for (int i = 0; i < N; ++i) C::add(dk[member], i, gated[i] * att[i]);
-        if constexpr (Edges) {
-          for (int i = 0; i < N; ++i) C::add(dedge_emb[edge], i, gated[i] * att[i]);
+        const T* dscores = scores_.score(first);
+        for (int64_t head = 0; head < heads; ++head) {
+          T dscore[kGroup];
+          for (int j = 0; j < kGroup; ++j) dscore[j] = dscores[kGroup * head + j];
+          for_each_vector<T>(head, width, [&]<class V>(int64_t at) HOPGT_INLINED {
+            const V query = load<V>(q + at), weights = load<V>(att + at);
+            V gated[kGroup], sum = {};
+            for (int j = 0; j < kGroup; ++j) {
+              V x = query + load<V>(key[j] + at);
+              if constexpr (Edges) x += load<V>(edge[j] + at);
+              const V above = simd::splat<V>(dscore[j]);
+              gated[j] = x > 0 ? above : above * slope;
+              sum += gated[j] * x;
+            }
+            simd::add_to(datt + at, sum);
+            simd::add_to(by_row + at, (gated[0] + gated[1]) + (gated[2] + gated[3]));
+            for (int j = 0; j < kGroup; ++j) simd::add_to(dkey[j] + at, gated[j] * weights);
+            if constexpr (Edges) {
+              for (int j = 0; j < kGroup; ++j) simd::add_to(dedge[j] + at, gated[j] * weights);
+            }
+          });
         }
+        if (features) features->differentiate(rows(first), drows(first), part_.edge_table.rows());
       }
-      for (int i = 0; i < N; ++i) dquery[i] *= att[i];
-      dquery.add_to(part_.q(segment.row, head) + channel);
-      if (dtype_emb) dquery.add_to(dtype_emb[segment.type_pair]);
+      T *dq = part_.q(segment.row), *dtype = dtype_emb ? dtype_emb[segment.type_pair] : nullptr;
+      for (int64_t head = 0; head < heads; ++head) {
+        for_each_vector<T>(head, width, [&]<class V>(int64_t at) HOPGT_INLINED {
+          const V dquery = take<V>(by_row + at) * load<V>(att + at);
+          simd::add_to(dq + at, dquery);
+          if (dtype) simd::add_to(dtype + at, dquery);
+        });
+      }
     }
-    datt.add_to(part_.att.rows(head, channel)[0]);
   }
 
   const Attention& problem_;
   PartGradients<T>& part_;
   const AttentionInputs& grads_;
-  alignas(64) T dscore_[Tile::kCapacity] = {};
-  alignas(64) T weight_[Tile::kCapacity];
-  alignas(64) T factor_[Tile::kCapacity];
+  TileScores<T> scores_;
+  Buffer<T> gated_;      // The current segment's sum of dscore leaky_relu'(x).
+  Buffer<T> discarded_;  // The row that padding adds to.
 };
 
 }  // namespace hopgt

@@ -7,79 +7,77 @@ namespace hopgt {
 
 template <class T>
 class TileForward {
-  using Vector = simd::Vec<T>;
-
  public:
   TileForward(const Attention& problem, PartOutput<T>& output)
       : problem_(problem),
         output_(output),
         heads_(problem.inputs.v.shape[1]),
-        width_(problem.inputs.v.shape[2]) {}
+        width_(problem.inputs.v.shape[2]),
+        scores_(problem),
+        sums_(heads_ * width_),
+        weights_(heads_ * kGroup) {}
 
   void add(const Tile& tile) {
-    prefetch_rows<T>(tile, problem_.inputs.k);
-    prefetch_rows<T>(tile, problem_.inputs.v);
+    scores_.compute(tile);
     output_.clear_until(std::ranges::max(tile.segments(), {}, &Segment::set).set + 1);
-    for (int64_t head = 0; head < heads_; ++head) {
-      compute_scores(problem_, tile, head, score_);
-      compute_weights(tile, head);
-      if (problem_.labels.seed) {
-        draw_dropout(problem_, tile, head, score_);
-        for (int i = 0; i < tile.size; ++i) weight_[i] *= score_[i];
-      }
-      for_each_chunk<T, 4>(
-          width_, [&]<class V, int N>(int64_t channel) { add_values<V, N>(tile, head, channel); });
-    }
+    raise_highest(tile);
+    scores_.exponentiate(tile, [&](int64_t set) { return output_.state(set).softmax; });
+    with_width<T>(width_, [&](auto width) { add_values(tile, width); });
   }
 
  private:
-  // A segment's last vector overhangs the next segment, which then overwrites it.
-  void compute_weights(const Tile& tile, int64_t head) {
+  void raise_highest(const Tile& tile) {
     for (const Segment segment : tile.segments()) {
-      Vector highest = simd::splat<Vector>(kLowest<T>);
-      for (int i = segment.begin; i < segment.padded_end(); i += simd::kLanes<T>) {
-        const Vector higher = simd::max(simd::load<Vector>(score_ + i), highest);
-        highest = in_segment<Vector>(segment, i) ? higher : highest;
+      const State<T> state = output_.state(segment.set);
+      const T *begin = scores_.score(segment.begin), *end = scores_.score(segment.padded_end());
+      for (int64_t head = 0, heads = heads_; head < heads; ++head) {
+        PerPair<T> highest = simd::splat<PerPair<T>>(kLowest<T>);
+        for (const T* group = begin; group < end; group += kGroup * heads)
+          highest = simd::max(simd::load<PerPair<T>>(group + kGroup * head), highest);
+        state.raise_highest(head, width_, simd::reduce_max(highest));
       }
-      output_.state(segment.set).raise_highest(head, width_, simd::reduce_max(highest));
-    }
-    for (const Segment segment : tile.segments()) {
-      T* softmax = output_.state(segment.set).softmax + 2 * head;
-      const T highest = softmax[0];
-      Vector sum{};
-      for (int i = segment.begin; i < segment.padded_end(); i += simd::kLanes<T>) {
-        Vector weight = simd::exp(simd::load<Vector>(score_ + i) - highest);
-        weight = in_segment<Vector>(segment, i) ? weight : Vector{};
-        simd::store(weight_ + i, weight);
-        sum += weight;
-      }
-      softmax[1] += simd::reduce_sum(sum);
     }
   }
 
-  template <class V, int N>
-  void add_values(const Tile& tile, int64_t head, int64_t channel) {
-    using C = Chunk<V, N>;
-    const Rows<T> v(problem_.inputs.v, head, channel);
+  // A segment is summed by itself first, or the rounding of a hub's sums would add up.
+  [[gnu::noinline]] void add_values(const Tile& tile, auto width) {
+    const Gather<T> v = scores_.members(problem_.inputs.v, tile);
+    const int64_t heads = heads_;
+    const bool dropout = static_cast<bool>(problem_.labels.seed);
+    T *sums = sums_.data(), *weights = weights_.data();
     for (const Segment segment : tile.segments()) {
-      C sums[2] = {};  // Two, to cover the latency of an FMA.
       for (int first = segment.begin; first < segment.end(); first += kGroup) {
-        HOPGT_UNROLL
-        for (int j = 0; j < kGroup; ++j) {
-          const T* value = v[tile.member[first + j]];
-          for (int i = 0; i < N; ++i) sums[j % 2][i] += weight_[first + j] * C::load(value, i);
+        const GroupRows<T> value = v(first);
+        const T *score = scores_.score(first), *factor = dropout ? scores_.factor(first) : nullptr;
+        for (int64_t head = 0; head < heads; ++head) {
+          simd::add_to(weights + kGroup * head, simd::load<PerPair<T>>(score + kGroup * head));
+          T weight[kGroup];
+          for (int j = 0; j < kGroup; ++j) weight[j] = score[kGroup * head + j];
+          if (dropout) {
+            for (int j = 0; j < kGroup; ++j) weight[j] *= factor[kGroup * head + j];
+          }
+          for_each_vector<T>(head, width, [&]<class V>(int64_t at) HOPGT_INLINED {
+            V sum = weight[0] * simd::load<V>(value[0] + at);
+            for (int j = 1; j < kGroup; ++j) sum += weight[j] * simd::load<V>(value[j] + at);
+            simd::add_to(sums + at, sum);
+          });
         }
       }
-      T* z = output_.state(segment.set).z + head * width_ + channel;
-      for (int i = 0; i < N; ++i) C::add(z, i, sums[0][i] + sums[1][i]);
+      const State<T> state = output_.state(segment.set);
+      for (int64_t head = 0; head < heads; ++head) {
+        state.softmax[2 * head + 1] += simd::reduce_sum(take<PerPair<T>>(weights + kGroup * head));
+        for_each_vector<T>(head, width, [&]<class V>(int64_t at) HOPGT_INLINED {
+          simd::add_to(state.z + at, take<V>(sums + at));
+        });
+      }
     }
   }
 
   const Attention& problem_;
   PartOutput<T>& output_;
   const int64_t heads_, width_;
-  alignas(64) T score_[Tile::kCapacity] = {};
-  alignas(64) T weight_[Tile::kCapacity];
+  TileScores<T> scores_;
+  Buffer<T> sums_, weights_;  // Of the current segment.
 };
 
 }  // namespace hopgt

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
@@ -10,7 +11,7 @@
 namespace hopgt {
 namespace {
 
-constexpr int kListTile = 256;     // Scattered rows of k, v and their gradients must fit in L2.
+constexpr int kListTile = 512;     // Scattered rows of k, v and their gradients must fit in L2.
 constexpr int kBitmapBatch = 512;  // Sets that share one sweep over the columns.
 // Of 64 columns: where a block and a tile take the same time, measured at width 64.
 constexpr int kMinBlockMembers = simd::kBytes == 64 ? 18 : 26;
@@ -50,6 +51,15 @@ HOPGT_INLINE int32_t* decode(uint64_t bits, int32_t first, int32_t* out) {
   return out;
 }
 
+// The columns whose rows of k and v fit in L2 beside their gradients; 0 if stripes gain nothing.
+int64_t list_stripe(const Attention& problem, const Plan& plan) {
+  constexpr int64_t kStripeValues = 1 << 17;
+  const int64_t values = problem.inputs.k.numel() + problem.inputs.v.numel();
+  const bool ascending = plan.sets_per_row > 1;
+  if (!ascending || values < 16 * kStripeValues) return 0;
+  return ceil_div(plan.num_nodes, values / kStripeValues);
+}
+
 class Tiler {
  public:
   Tiler(const Attention& problem, const Plan& plan, int owner, const Visitor& visit)
@@ -60,7 +70,8 @@ class Tiler {
         visit_(visit),
         node_type_(labels_.node_type.at<int64_t>()),
         num_types_(problem.inputs.type_emb.shape[1]),
-        needs_edges_(problem.inputs.edge_emb || (labels_.seed && labels_.edge_ids)) {
+        needs_edges_(problem.inputs.edge_emb || (labels_.seed && labels_.edge_ids)),
+        list_stripe_(list_stripe(problem, plan)) {
     direct_.has_edges = true;
   }
 
@@ -78,11 +89,15 @@ class Tiler {
         if (num_bitmaps_ == kBitmapBatch) sweep_bitmaps();
       } else if (needs_edges_ && hop == plan_.direct_set) {
         add_list<true>(direct_, set, row, sets_.members.at<int32_t>(starts[set]), begin, end);
+      } else if (list_stripe_ && (end - begin) * list_stripe_ >= kGroup * plan_.num_nodes) {
+        lists_.push_back({set, row, sets_.members.at<int32_t>(starts[set]), begin, end});
+        if (lists_.size() == kBitmapBatch) sweep_lists();
       } else {
         add_list<false>(plain_, set, row, sets_.members.at<int32_t>(starts[set]), begin, end);
       }
       if (++hop == plan_.sets_per_row) hop = 0, ++row;
     }
+    sweep_lists();
     sweep_bitmaps();
     flush(plain_);
     flush(direct_);
@@ -94,6 +109,12 @@ class Tiler {
   struct Bitmap {
     int64_t set, row;
     const uint64_t* words;
+    int64_t begin, end;
+  };
+
+  struct List {
+    int64_t set, row;
+    const int32_t* members;
     int64_t begin, end;
   };
 
@@ -114,11 +135,24 @@ class Tiler {
     }
   }
 
+  // Long lists go a stripe of columns at a time too, and so share the rows that they fetch.
+  void sweep_lists() {
+    for (int64_t column = 0; !lists_.empty() && column < plan_.num_nodes; column += list_stripe_) {
+      for (List& list : lists_) {
+        int64_t end = list.begin;
+        while (end < list.end && list.members[end] < column + list_stripe_) ++end;
+        add_list<false>(plain_, list.set, list.row, list.members, std::exchange(list.begin, end),
+                        end);
+      }
+    }
+    lists_.clear();
+  }
+
   // A stripe at a time, so that its rows of k and v stay in L1 while every set passes over them.
   void sweep_bitmaps() {
     if (num_bitmaps_ == 0) return;
     flush(plain_);
-    plain_.from_lists = false;
+    plain_.scattered = plan_.stripe_shift > 6;
     const int stripe_words = 1 << (plan_.stripe_shift - 6);
     const int64_t words = sets_.bitmaps.shape[1];
     const auto first_owned = [&](int64_t word) {
@@ -137,7 +171,7 @@ class Tiler {
       add_rest_of_stripe(first, count);
     }
     flush(plain_);
-    plain_.from_lists = true;
+    plain_.scattered = true;
     num_bitmaps_ = 0;
   }
 
@@ -211,12 +245,8 @@ class Tiler {
           count -= others;
         }
       }
-      const int32_t last = member[count - 1];
-      for (int pad = 0; pad < kGroup - 1; ++pad) member[count + pad] = last;
-      if (tile.has_edges) {
-        int64_t* edge = tile.edge + tile.size + count;
-        std::fill_n(edge, kGroup - 1, int64_t{edge[-1]});
-      }
+      std::fill_n(member + count, kGroup - 1, kPadding);
+      if (tile.has_edges) std::fill_n(tile.edge + tile.size + count, kGroup - 1, 0);
       tile.segment[tile.num_segments++] = {set, row, type_pair, tile.size, count};
       tile.size = tile.segment[tile.num_segments - 1].padded_end();
       if (tile.size >= full) flush(tile);
@@ -247,7 +277,7 @@ class Tiler {
       const int64_t* ids = labels_.edge_ids.at<int64_t>();
       const int64_t* rows = labels_.edge_type ? labels_.edge_type.at<int64_t>() : ids;
       for (int i = 0; i < tile.size; ++i) {
-        tile.edge_row[i] = rows[tile.edge[i]];
+        tile.edge_row[i] = rows[tile.edge[i]] | tile.member[i] >> 31;  // Or kPadding.
         tile.dropout_id[i] = static_cast<uint32_t>(ids ? ids[tile.edge[i]] : tile.member[i]);
       }
     }
@@ -264,6 +294,7 @@ class Tiler {
   const int64_t* node_type_;
   const int64_t num_types_;
   const bool needs_edges_;
+  const int64_t list_stripe_;
   int64_t flushed_ = 0;
   int num_bitmaps_ = 0;
   Tile plain_, direct_;
@@ -271,6 +302,7 @@ class Tiler {
   BlockRow block_rows_[kBitmapBatch];
   int chosen_[kBitmapBatch];
   std::vector<Words> stripe_;
+  std::vector<List> lists_;
   int32_t other_members_[1 << kMaxStripeShift];
   int64_t other_edges_[kListTile];
 };

@@ -11,9 +11,10 @@
 namespace hopgt {
 
 constexpr int kGroup = 4;
+constexpr int kPadding = -1;
 
 // Members of one set that share a node type. They start at a multiple of kGroup in the tile, and
-// the last is repeated up to the next multiple.
+// kPadding follows them up to the next multiple.
 struct Segment {
   int64_t set, row, type_pair;
   int begin, count;
@@ -30,7 +31,7 @@ struct Tile {
   std::span<const Segment> segments() const { return {segment, segment + num_segments}; }
 
   bool has_edges = false;  // Whether it holds direct sets, and so fills the last three arrays.
-  bool from_lists = true;
+  bool scattered = true;   // Whether its members are too far apart to stay in the L1 cache.
   int size = 0, num_segments = 0;
   Segment segment[kFull / kGroup];
   alignas(64) int32_t member[kCapacity];
