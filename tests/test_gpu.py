@@ -62,7 +62,7 @@ def test_several_host_threads(cuda_device, name):
 
 @pytest.fixture
 def nothing_loaded():
-    caches = gpu.limits, gpu._is_usable
+    caches = gpu.multiprocessors, gpu._is_usable
     for function in caches:
         function.cache_clear()
     yield
@@ -76,7 +76,7 @@ def _old_driver():
 
 @pytest.mark.parametrize(
     ("module", "reason"),
-    [(None, "without its CUDA module"), (SimpleNamespace(device_limits=_old_driver), "driver")],
+    [(None, "without its CUDA module"), (SimpleNamespace(multiprocessors=_old_driver), "driver")],
 )
 def test_an_unusable_module_warns_once_and_the_cpu_takes_over(
     cuda_device, nothing_loaded, monkeypatch, module, reason

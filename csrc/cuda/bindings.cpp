@@ -10,7 +10,7 @@ HOPGT_RECORD(cuda::RoundedRows, hopgt::View, hopgt::View, hopgt::View);
 PYBIND11_MODULE(cuda, module) {
   using hopgt::def_kernel;
   using namespace hopgt::cuda;
-  def_kernel(module, "device_limits", &device_limits);
+  def_kernel(module, "multiprocessors", &multiprocessors);
   def_kernel(module, "count_in_edges", &count_in_edges);
   def_kernel(module, "place_in_edges", &place_in_edges);
   def_kernel(module, "search_each", &search_each);

@@ -7,11 +7,10 @@ __global__ void probe() {}
 
 }  // namespace
 
-std::tuple<int, int> device_limits() {
+int multiprocessors() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe));
-  return {device_attribute(cudaDevAttrMultiProcessorCount),
-          device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  return device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
 }  // namespace hopgt::cuda

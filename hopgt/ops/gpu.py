@@ -4,18 +4,13 @@ import warnings
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import cuda
 
 DEVICE_TYPE = "cuda"
 NOT_NVIDIA = "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
-
-
-class Limits(NamedTuple):
-    multiprocessors: int
-    shared_bytes: int  # For one block, static and dynamic together.
 
 
 def kernel_device(device: torch.device) -> torch.device:
@@ -43,9 +38,9 @@ def module() -> ModuleType:
 
 
 @cache
-def limits(device: torch.device) -> Limits:
+def multiprocessors(device: torch.device) -> int:
     with cuda.device(device):
-        return Limits(*module().device_limits())
+        return module().multiprocessors()
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -53,7 +48,7 @@ def obstacle(device: torch.device) -> str | None:
     if torch.version.hip:  # Its devices are called "cuda" too.
         return NOT_NVIDIA
     try:
-        limits(device)
+        multiprocessors(device)
     except ModuleNotFoundError:
         return "hopgt was built without its CUDA module; reinstall it with nvcc on the PATH"
     except (ImportError, RuntimeError) as error:

@@ -75,7 +75,7 @@ class CudaSearch:
             return
         words = gpu.module().workspace_words(self.num_nodes)
         affordable = max(1, int(memory_limit(self.device) * WORKSPACE_SHARE) // (4 * words))
-        blocks = min(gpu.limits(self.device).multiprocessors, affordable, len(self.together))
+        blocks = min(gpu.multiprocessors(self.device), affordable, len(self.together))
         workspace = torch.empty(blocks, words, dtype=torch.int32, device=self.device)
         for index, rows in enumerate(self.together.split(blocks * ROWS_PER_LAUNCH)):
             if index:

@@ -26,7 +26,7 @@ def search(
     capacity = min(2 * int(plan.counts.max()) + 32, len(x)) + 32
     chunk = min(len(y), max(1, _WORKSPACE_BYTES // (16 * capacity)))
     # When the queries are too few to occupy the GPU, warps also share out the points.
-    warps = _WARPS_PER_MULTIPROCESSOR * gpu.limits(x.device).multiprocessors
+    warps = _WARPS_PER_MULTIPROCESSOR * gpu.multiprocessors(x.device)
     parts = min(
         warps * _TILE_QUERIES // chunk,
         len(x) // graphs // max(_SMALLEST_PART, 4 * capacity),
