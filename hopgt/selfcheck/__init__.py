@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,107 +15,9 @@ import hopgt
 from hopgt import _native
 from hopgt.ops import gpu
 from hopgt.ops.backend import CUDA_OPERATORS, TRITON_OPERATORS, Backend, triton_obstacle
+from hopgt.selfcheck.cases import CASES, Draw
 
 TOLERANCE = 1e-5  # On ‖out − ref‖ / ‖ref‖, against float64. Integers must be equal.
-
-
-class Draw:
-    """Random inputs, with the same values whatever the device and dtype."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self.generator = torch.Generator().manual_seed(0)
-
-    def floats(self, *shape: int) -> Tensor:
-        values = torch.randn(shape, generator=self.generator, dtype=torch.float32)
-        return values.to(self.device, self.dtype).requires_grad_()
-
-    def eighths(self, *shape: int) -> Tensor:
-        """Their sums are exact, so rounding cannot move one across the kink of a ReLU."""
-        return (self.indices(33, *shape).to(self.dtype) / 8 - 2).requires_grad_()
-
-    def indices(self, limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, generator=self.generator).to(self.device)
-
-    def with_gradients(self, output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [output, *torch.autograd.grad(output, inputs, self.floats(*output.shape))]
-
-
-def _hop_partition(draw: Draw) -> list[Tensor]:
-    edge_index = draw.indices(2000, 2, 6000)  # Some targets reach few nodes, and some most.
-    targets, edge_type = draw.indices(2000, 40), draw.indices(4, 6000)
-    results: list[Tensor] = []
-    for keep in None, 100:
-        hops = hopgt.hop_partition(
-            edge_index,
-            6,
-            targets=targets,
-            edge_type=edge_type,
-            max_per_hop=keep,
-            generator=draw.generator,
-        )
-        results += hops._tensors.values()
-    return results
-
-
-def _hop_attention(draw: Draw) -> list[Tensor]:
-    hops = hopgt.hop_partition(
-        draw.indices(150, 2, 600),
-        3,
-        targets=draw.indices(150, 20),
-        node_type=draw.indices(2, 150),
-        edge_type=draw.indices(3, 600),
-    )
-    q, k = draw.eighths(20, 2, 16), draw.eighths(150, 2, 16)
-    v, att = draw.floats(150, 2, 16), draw.floats(2, 16)
-    types, relations = draw.eighths(2, 2, 2, 16), draw.eighths(3, 2, 16)
-    z = hopgt.hop_attention(q, k, v, att, hops, type_emb=types, relation_emb=relations)
-    return draw.with_gradients(z, [q, k, v, att, types, relations])
-
-
-def _edge_attention(draw: Draw) -> list[Tensor]:
-    q, k, edges = draw.eighths(30, 2, 16), draw.eighths(30, 2, 16), draw.eighths(200, 2, 16)
-    v, att, edge_index = draw.floats(30, 2, 16), draw.floats(2, 16), draw.indices(30, 2, 200)
-    z = hopgt.ops.edge_attention(q, k, v, att, edge_index, edge_emb=edges, negative_slope=0.2)
-    return draw.with_gradients(z, [q, k, v, att, edges])
-
-
-def _knn(draw: Draw) -> list[Tensor]:
-    x, y = draw.floats(2100, 40), draw.floats(20, 40)
-    return [*hopgt.knn(x, y, 5, return_distance=True), hopgt.knn(x, y, 40, cosine=True)]
-
-
-def _knn_graph(draw: Draw) -> list[Tensor]:
-    ties, batch = draw.indices(2, 300, 3).to(draw.dtype), draw.indices(2, 300)
-    return [hopgt.knn_graph(ties, draw.indices(9, 300), batch)]
-
-
-def _selective_scan(draw: Draw) -> list[Tensor]:
-    x, delta, z = (draw.floats(1, 40, 100) for _ in range(3))
-    log_decay, B, C = draw.floats(40, 16), draw.floats(1, 16, 100), draw.floats(1, 16, 100)
-    weight, D, bias, first = (
-        draw.floats(40, 4),
-        draw.floats(40),
-        draw.floats(40),
-        draw.floats(3, 40, 16),
-    )
-    bounds = torch.tensor([0, 3, 80, 100], device=draw.device)
-    u = hopgt.ops.causal_conv(x, weight, cu_seqlens=bounds)
-    arguments = u, delta, -log_decay.exp(), B, C, D, z, bias
-    y, last = hopgt.selective_scan(*arguments, True, True, initial_state=first, cu_seqlens=bounds)
-    inputs = [x, weight, delta, log_decay, B, C, D, z, bias, first]
-    return draw.with_gradients(torch.cat([y.flatten(), last.flatten()]), inputs)
-
-
-# An operator's entry calls it on small inputs, and returns every output and gradient.
-CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
-    "hop_partition": _hop_partition,
-    "hop_attention": _hop_attention,
-    "edge_attention": _edge_attention,
-    "knn": _knn,
-    "knn_graph": _knn_graph,
-    "selective_scan": _selective_scan,
-}
 
 
 class Kernels(NamedTuple):
