@@ -10,7 +10,7 @@ from hopgt.checks import Checks
 from hopgt.models.graph import Graph, Targets
 from hopgt.models.projection import Featureless, InputProjection
 from hopgt.models.schema import Schema
-from hopgt.settings import Settings, setting
+from hopgt.settings import Names, Settings, setting
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class ModelSettings(Settings):
     featureless: Featureless = setting(  # noqa: RUF009
         "learned", "input of a type without features: a vector per node, its degrees, or both"
     )
+    mute: Names = setting((), "node types that get no input, and only pass messages on")  # noqa: RUF009
+    penalize_vectors: bool = setting(False, "the L2 penalty also holds back the learned vectors")
+    bias_gain: float = setting(1.0, "multiplies the input biases, and so the speed that they learn")
 
 
 class Output(NamedTuple):
@@ -40,8 +43,6 @@ class GraphModel(nn.Module, ABC):
     settings_type: ClassVar[type[ModelSettings]]
     training_defaults: ClassVar[dict[str, Any]] = {}
     """Replace those of `TrainSettings` for this model."""
-    bias_gain: ClassVar[float] = 1.0
-    """Multiplies the input projection's biases, and so the speed at which Adam moves them."""
 
     def __init__(self, data: Any, num_classes: int, **settings: Any) -> None:
         """`data` is a `HeteroData`, a `Data` or a `Schema`. It fixes the feature scaling."""
@@ -49,7 +50,12 @@ class GraphModel(nn.Module, ABC):
         self.num_classes = Checks(type(self).__name__).integer("num_classes", num_classes, lowest=1)
         self.settings = chosen = self.settings_type(**settings)
         self.projection = InputProjection(
-            Schema.of(data), chosen.width, chosen.input_dropout, chosen.featureless, self.bias_gain
+            Schema.of(data),
+            chosen.width,
+            chosen.input_dropout,
+            chosen.featureless,
+            chosen.bias_gain,
+            chosen.mute,
         )
 
     @property
@@ -58,7 +64,8 @@ class GraphModel(nn.Module, ABC):
 
     def input_weights(self) -> list[nn.Parameter]:
         """What the training's `input_l2` penalises."""
-        return self.projection.feature_weights()
+        kinds = ("weight", "vectors") if self.settings.penalize_vectors else ("weight",)
+        return [p for name, p in self.projection.named_parameters() if name.endswith(kinds)]
 
     def flatten(self, data: Any) -> Graph:
         """`data` on the model's device."""

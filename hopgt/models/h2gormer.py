@@ -30,6 +30,7 @@ class H2GormerSettings(ModelSettings):
     heterogeneous: bool = setting(True, "type and relation embeddings in the hop attention (HI)")
     transformer: bool = setting(True, "the transformer over the hop tokens (SI)")
     position: bool = setting(True, "the position encoding (LI)")
+    token_gain: float = setting(1.0, "multiplies the hop tokens' sum beside the position encoding")
     encoder_only: bool = setting(False, "only the graph encoder and the head, as a baseline")
 
 
@@ -96,5 +97,5 @@ class H2Gormer(GraphModel):
         if not self.settings.encoder_only:
             z = self.transformer(self.tokens(h, batch.hops))  # (4-6), (16-21)
             if self.settings.position:
-                z = z + position  # (23)
+                z = position.add(z, alpha=self.settings.token_gain)  # (23)
         return Output(self.head(z), z)  # (24)

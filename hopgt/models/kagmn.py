@@ -20,13 +20,16 @@ from hopgt.nn.segments import segment_softmax, segment_sum
 from hopgt.nn.selection import Neighborhood, Weighting
 from hopgt.ops import knn_graph
 from hopgt.ops.sparse_rows import SparseRows
-from hopgt.settings import setting
+from hopgt.settings import redefault, setting
 
 
 @dataclass(frozen=True)
 class KAGMNSettings(ModelSettings):
-    width: int = setting(32, "width of the hidden states", lowest=1)
-    input_dropout: float = setting(0.7, "dropout of the features", highest=1)
+    width: int = redefault(ModelSettings, "width", 32)
+    input_dropout: float = redefault(ModelSettings, "input_dropout", 0.7)
+    penalize_vectors: bool = redefault(ModelSettings, "penalize_vectors", True)
+    # At full speed a type's bias soon outweighs its features, and learning stalls.
+    bias_gain: float = redefault(ModelSettings, "bias_gain", 0.1)
     layers: int = setting(2, "local layers", lowest=1)
     k_min: int = setting(2, "fewest nearest neighbours of a node")
     k_max: int = setting(8, "most nearest neighbours of a node")
@@ -76,8 +79,6 @@ class KAGMN(GraphModel):
     settings: KAGMNSettings
     # The Mamba pass reads the whole graph, so a step costs the same for any number of targets.
     training_defaults: ClassVar[dict[str, Any]] = {"batch_size": 2**31, "patience": 15}
-    # At full speed a type's bias soon outweighs its features, and learning stalls.
-    bias_gain = 0.1
 
     def __init__(
         self,
@@ -124,10 +125,6 @@ class KAGMN(GraphModel):
             nn.ReLU(),
             nn.Linear(s.width, num_classes),
         )
-
-    def input_weights(self) -> list[nn.Parameter]:
-        """The learned vectors too, which would otherwise memorise the training nodes."""
-        return [p for p in self.projection.parameters() if p.dim() == 2]
 
     def prepare(self, data: Any, targets: Targets = None) -> Batch:
         if self.readout is None:

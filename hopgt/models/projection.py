@@ -1,5 +1,6 @@
 """The first layer of both models."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Literal
 
@@ -18,7 +19,8 @@ class InputProjection(nn.Module):
     """h_u = W_φ(u) x_u + b_φ(u): `Graph.inputs(nodes)` → [nodes, width].
 
     A type without features gets a learned vector per node (zero for a node that the schema does
-    not know), a projection of its degrees, or both. The feature scaling is in the `state_dict`.
+    not know), a projection of its degrees, or both. A type in `mute` gets its bias alone. The
+    feature scaling is in the `state_dict`.
     """
 
     def __init__(
@@ -28,21 +30,22 @@ class InputProjection(nn.Module):
         dropout: float = 0.0,
         featureless: Featureless = "learned",
         bias_gain: float = 1.0,
+        mute: Collection[str] = (),
     ) -> None:
         super().__init__()
         self.schema, self.bias_gain = schema, bias_gain
+        if unknown := [name for name in mute if name not in schema.type_names]:
+            raise ValueError(f"cannot mute {unknown[0]!r}: the node types are {schema.type_names}")
+        relations = max(len(schema.relations), 1)
         self.types = nn.ModuleList(
-            _TypeProjection(node_type, max(len(schema.relations), 1), width, dropout, featureless)
-            for node_type in schema.node_types
+            _TypeProjection(t, relations, width, dropout, None if t.name in mute else featureless)
+            for t in schema.node_types
         )
 
     def forward(self, inputs: NodeInputs) -> Tensor:
         types = zip(self.types, inputs.by_type, strict=True)
         h = torch.cat([layer(x, self.bias_gain) for layer, x in types])
         return h if inputs.order is None else h.index_select(0, inputs.order)
-
-    def feature_weights(self) -> list[nn.Parameter]:
-        return [p for name, p in self.named_parameters() if name.endswith(".weight")]
 
     # Not buffers, which `half()` would round.
     def get_extra_state(self) -> Tensor:
@@ -61,7 +64,7 @@ class _TypeProjection(nn.Module):
         num_relations: int,
         width: int,
         dropout: float,
-        featureless: Featureless,
+        featureless: Featureless | None,  # None mutes the type.
     ) -> None:
         super().__init__()
 
@@ -69,8 +72,8 @@ class _TypeProjection(nn.Module):
             return nn.Parameter(torch.randn(rows, width) * (rows + width) ** -0.5)
 
         self.name, features = node_type.name, node_type.num_features
-        projects = features or featureless != "learned"
-        learns = not features and featureless != "degree" and node_type.num_nodes
+        projects = featureless and (features or featureless != "learned")
+        learns = not features and featureless in ("learned", "both") and node_type.num_nodes
         self.weight = table(features or num_relations) if projects else None
         self.vectors = table(node_type.num_nodes) if learns else None
         self.bias = nn.Parameter(torch.zeros(width))
