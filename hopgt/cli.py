@@ -16,7 +16,7 @@ import torch
 import hopgt
 from hopgt import selfcheck
 from hopgt.models import MODELS
-from hopgt.settings import Settings
+from hopgt.settings import Names, Settings
 
 DEFAULT_MODEL = "h2gormer"
 INPUT_ERRORS = (ValueError, OSError, FloatingPointError, ModuleNotFoundError)
@@ -67,6 +67,7 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
 
 def _train_options(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from hopgt.train import TrainSettings
+    from hopgt.train.defaults import ruled_settings
 
     first_pass = _Parser(add_help=False)
     for each in (first_pass, parser):
@@ -75,13 +76,16 @@ def _train_options(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     model = first_pass.parse_known_args(argv)[0].model
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="a table folder or a dataset; default: generated")
-    add("--out", metavar="RUN", help="save the run in this folder, or resume it")
+    add("--preset", metavar="NAME", help="paper, or the settings searched for a benchmark graph")
+    add("--out", metavar="RUN", help="save the run and its plots in this folder, or resume it")
+    add("--no-plots", action="store_false", dest="plots", help="save no plots")
     add("--overwrite", action="store_true", help="replace the run that is there")
     add("--target", metavar="TYPE", help="the node type to classify, if several have labels")
     add("--directed", action="store_true", help="do not add each relation's reverse")
     _shared_options(parser)
-    _add_settings(parser, "training", TrainSettings(**MODELS[model].training_defaults))
-    _add_settings(parser, model, MODELS[model].settings_type())
+    by_graph = ruled_settings(MODELS[model])
+    _add_settings(parser, "training", TrainSettings(**MODELS[model].training_defaults), by_graph)
+    _add_settings(parser, model, MODELS[model].settings_type(), by_graph)
 
 
 def _train(data: str | None, as_json: bool, **options: Any) -> None:
@@ -152,7 +156,9 @@ def _shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
 
-def _add_settings(parser: argparse.ArgumentParser, title: str, defaults: Settings) -> None:
+def _add_settings(
+    parser: argparse.ArgumentParser, title: str, defaults: Settings, by_graph: Names
+) -> None:
     group = parser.add_argument_group(title)
     for entry in fields(defaults):
         kind: dict[str, Any] = {"type": int, "metavar": "N"}
@@ -160,11 +166,20 @@ def _add_settings(parser: argparse.ArgumentParser, title: str, defaults: Setting
             kind = {"action": argparse.BooleanOptionalAction}
         elif entry.type is float:
             kind = {"type": float, "metavar": "X"}
+        elif entry.type == Names:
+            kind = {"type": _names, "metavar": "A,B"}
         elif get_origin(entry.type) is Literal:
             kind = {"choices": get_args(entry.type)}
-        meaning = f"{entry.metadata['meaning']} (default: {getattr(defaults, entry.name)})"
+        default = getattr(defaults, entry.name)
+        if entry.name in by_graph:
+            default = f"by the graph; {'none' if default == () else default} in --preset paper"
+        meaning = f"{entry.metadata['meaning']} (default: {default})"
         option = "--" + entry.name.replace("_", "-")
         group.add_argument(option, default=argparse.SUPPRESS, help=meaning, **kind)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _summary(metrics: dict[str, Any]) -> str:

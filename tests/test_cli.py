@@ -41,6 +41,7 @@ def test_from_tables_to_predictions(shop, capsys):
     assert trained["test_accuracy"] == trained["test_recall"] == trained["test_macro_f1"] == [1, 1]
     assert trained["seconds_per_epoch"] > 0
     assert json.loads((shop / "run/run.json").read_text())["settings"]["position"] is False
+    assert len(list(shop.glob("run/*.png"))) == 3
 
     assert hopgt("predict run shop --out labels.csv --embeddings e.csv --json") == 0
     assert json.loads(capsys.readouterr().out)["test_accuracy"] == [1]
@@ -54,7 +55,8 @@ def test_from_tables_to_predictions(shop, capsys):
 
 
 def test_predict_reads_the_graph_as_training_did(shop, capsys):
-    assert hopgt("train shop --directed --epochs 1 --out run") == 0
+    assert hopgt("train shop --directed --epochs 1 --out run --no-plots") == 0
+    assert not list(shop.glob("run/*.png"))
     assert hopgt("predict run shop --out labels.csv") == 0
     assert "warning" not in capsys.readouterr().err
 
@@ -77,6 +79,8 @@ def test_default_run_is_on_a_generated_graph(capsys):
         ("train shop --width 30", "multiple of heads"),
         ("train shop --model gcn", "invalid choice"),
         ("train shop --colour", "--colour"),
+        ("train shop --preset shop", "preset of h2gormer among ['paper'"),
+        ("train shop --mute product,shelf", "cannot mute 'shelf'"),
         ("train shop --device abacus", "device abacus"),
         ("train shop --device cuda:99", "device cuda:99"),
         ("train shop --target product", "among ['customer']"),
@@ -97,7 +101,7 @@ def test_bad_input_is_one_line_and_status_2(shop, capsys, command, cause):
 def test_hop_sets_that_cannot_fit_are_refused_with_the_flag(shop, capsys, monkeypatch):
     partition = import_module("hopgt.ops.hop_partition")
     monkeypatch.setattr(partition, "memory_limit", lambda device: 150_000)
-    assert hopgt("train --out run") == 2
+    assert hopgt("train --hops 3 --out run") == 2
     assert "--max-per-hop" in capsys.readouterr().err
     assert not (shop / "run").exists()
     assert hopgt("train --max-per-hop 4 --epochs 1") == 0

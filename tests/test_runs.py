@@ -62,7 +62,7 @@ def test_predict_reproduces_the_test_metrics_by_id(data, tmp_path, settings):
         "weights.safetensors",
     }
     assert Run.load(tmp_path).metrics == run.metrics
-    saved = min(run.results, key=lambda result: result.best.val_loss)
+    saved = min(run.results, key=lambda result: result.blend.val_loss)
     first, second = predict(tmp_path, data), predict(run, shuffled(data), batch_size=7)
     assert first.test_metrics == second.test_metrics
     assert first.test_metrics == saved.test
@@ -73,7 +73,7 @@ def test_predict_reproduces_the_test_metrics_by_id(data, tmp_path, settings):
 
 def test_unseen_nodes_are_predicted_from_their_neighbours():
     data = generate_graph(600, 8000)
-    run = train(data, **WIDE, epochs=30)
+    run = train(data, **WIDE, epochs=30, label_walks=0)
     known = predict(run, data)
     data["author"].ids = [f"new {name}" for name in data["author"].ids]
     data["venue"].ids = ["brand new", *data["venue"].ids, "newer"]
@@ -170,7 +170,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_damaged_and_newer_runs_are_refused(data, tmp_path):
     train(data, **QUICK, epochs=1, out=tmp_path)
     description = json.loads((tmp_path / "run.json").read_text())
-    for change, cause in [({"format_version": 2}, "version 2"), ({"classes": ["a"]}, "damaged")]:
+    for change, cause in [({"format_version": 3}, "version 3"), ({"classes": ["a"]}, "damaged")]:
         (tmp_path / "run.json").write_text(json.dumps(description | change))
         with pytest.raises(ValueError, match=cause):
             Run.load(tmp_path)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hopgt.models import GraphModel
+from hopgt.models import GraphModel, Output
 from hopgt.train import ranks
 from hopgt.train.task import Task
 
@@ -49,6 +49,18 @@ class Feed:
         order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
         for positions in order.tensor_split(self.num_steps(split)):
             yield self._step(split, positions)
+
+    @torch.no_grad()
+    def outputs(self, model: GraphModel, split: str) -> Output:
+        """Of the whole split, on every rank."""
+        targets, widths = (
+            getattr(self.task, split).targets,
+            [model.num_classes, model.settings.width],
+        )
+        joined = torch.zeros(len(targets), sum(widths), device=targets.device)
+        for step in self.steps(split):
+            joined[step.positions] = torch.cat(model.run(step.batch)[:2], 1).float()
+        return Output(*ranks.summed(joined).split(widths, 1))
 
     def num_steps(self, split: str) -> int:
         return -(-len(getattr(self.task, split).targets) // self.batch_size)

@@ -29,6 +29,11 @@ def decide(logits: Tensor, multi_label: bool) -> Tensor:
     return logits > 0 if multi_label else logits.argmax(1)
 
 
+def score_logits(logits: Tensor, y: Tensor) -> dict[str, float]:
+    """`METRICS`; nothing for an empty split."""
+    return scores(decide(logits, y.dim() == 2), y) if len(y) else {}
+
+
 def scores(predicted: Tensor, y: Tensor) -> dict[str, float]:
     """`METRICS`, as scikit-learn defines them. Recall is macro; accuracy needs the whole set."""
     predicted, y = predicted.cpu(), y.cpu()

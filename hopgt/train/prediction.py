@@ -23,7 +23,8 @@ from hopgt.train.feed import SMALLEST_BATCH
 from hopgt.train.metrics import decide, scores
 from hopgt.train.run import Run
 from hopgt.train.storage import replacing
-from hopgt.train.task import is_labelled, node_store, read_labels
+from hopgt.train.task import Split, is_labelled, node_store, read_labels
+from hopgt.train.walks import walk_evidence
 
 BATCHES_PER_PLAN = 16
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@－＝＋＠]")
@@ -94,16 +95,25 @@ def predict(
             "those of training"
         )
 
+    evidence = _evidence(run, graph, nodes, ids).cpu()
+    logits = run.blend(logits, evidence) if evidence.any() else logits / run.temperature
     decided = decide(logits, run.multi_label)
     if run.multi_label:
         sets = (zip(run.classes, flags, strict=True) for flags in decided.tolist())
         labels = [LABEL_SEPARATOR.join(name for name, has in pairs if has) for pairs in sets]
     else:
         labels = [run.classes[index] for index in decided.tolist()]
-    logits /= run.temperature
     probabilities = logits.sigmoid() if run.multi_label else logits.softmax(1)
     metrics = _test_metrics(run, store, decided, test)
     return Prediction(ids, run.classes, labels, probabilities, embeddings, metrics)
+
+
+def _evidence(run: Run, graph: Graph, nodes: Tensor, ids: list[str]) -> Tensor:
+    """From those of the run's training nodes that are in this graph, never from its own labels."""
+    rows = positions(run.known.ids, ids).to(graph.device)
+    y = torch.tensor(run.known.y, device=graph.device)
+    known = Split(nodes[rows[rows >= 0]], y[rows >= 0])
+    return walk_evidence(graph, known, len(run.classes), run.training.label_walks, nodes)
 
 
 def _check_complete(run: Run, data: Any) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from hopgt.models.schema import NodeType
 from hopgt.train import ranks, storage
 from hopgt.train.metrics import METRICS
 from hopgt.train.trainer import Epoch, TrainSettings
+from hopgt.train.walks import Blend
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,17 @@ class SeedResult:
     best_epoch: int  # From 0.
     test: dict[str, float]  # `METRICS`; empty without a test split.
     history: list[Epoch]
+    blend: Blend
+    network_test: dict[str, float]  # The same without the label walks.
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "SeedResult":
-        return cls(**{**entry, "history": [Epoch(*epoch) for epoch in entry["history"]]})
+        history = [Epoch(*epoch) for epoch in entry["history"]]
+        best = history[entry["best_epoch"]]
+        # Format 1 had no label walks.
+        blend = entry.get("blend", (1 / best.temperature, 0.0, best.val_loss, best.val_accuracy))
+        entry = {"network_test": entry["test"], **entry}
+        return cls(**{**entry, "history": history, "blend": Blend(*blend)})
 
     @property
     def best(self) -> Epoch:
@@ -32,7 +40,14 @@ class SeedResult:
 
 
 def best_of(results: list[SeedResult]) -> SeedResult:
-    return min(results, key=lambda result: result.best.val_loss)
+    return min(results, key=lambda result: result.blend.val_loss)
+
+
+class KnownLabels(NamedTuple):
+    """The training labels, which label walks end on."""
+
+    ids: list[str]
+    y: list[Any]  # A class number for each, or a list with a number for each class.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +57,8 @@ class Run:
     training: TrainSettings
     results: list[SeedResult]
     test_ids: list[str]
+    known: KnownLabels
+    """Empty if the blend gives the walks no weight."""
     model_name: str
     target: str | None
     classes: list[str]
@@ -51,8 +68,12 @@ class Run:
 
     @property
     def temperature(self) -> float:
-        """Divides the model's logits to give probabilities. Fitted on the val split."""
+        """Divides the model's logits to give its own probabilities, without the label walks."""
         return best_of(self.results).best.temperature
+
+    @property
+    def blend(self) -> Blend:
+        return best_of(self.results).blend
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -60,8 +81,8 @@ class Run:
         results = self.results
         return {
             **{f"test_{name}": [r.test[name] for r in results if r.test] for name in METRICS},
-            "val_accuracy": [r.best.val_accuracy for r in results],
-            "val_loss": [r.best.val_loss for r in results],
+            "val_accuracy": [r.blend.val_accuracy for r in results],
+            "val_loss": [r.blend.val_loss for r in results],
             "epochs": [len(r.history) for r in results],
             "seeds": [r.seed for r in results],
             "saved_seed": best_of(results).seed,
@@ -75,10 +96,14 @@ class Run:
     def write(self, folder: Path) -> None:
         """The description goes first and comes back last, so a mix of two runs never loads."""
         schema = self.model.schema
-        (folder / storage.DESCRIPTION).unlink(missing_ok=True)
+        for name in (storage.DESCRIPTION, *storage.PLOTS):
+            (folder / name).unlink(missing_ok=True)
         storage.write_tensors(folder / storage.WEIGHTS, self.model.state_dict(), {})
         ids = {node_type.name: node_type.ids for node_type in schema.node_types}
-        storage.write_json(folder / storage.IDS, {"nodes": ids, "test": self.test_ids})
+        known = self.known._asdict()
+        storage.write_json(
+            folder / storage.IDS, {"nodes": ids, "test": self.test_ids, "known": known}
+        )
         description = {
             "hopgt_version": hopgt.__version__,
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
@@ -116,6 +141,7 @@ class Run:
                 TrainSettings(**saved["training"]),
                 [SeedResult.from_json(entry) for entry in saved["results"]],
                 ids["test"],
+                KnownLabels(**ids["known"]) if "known" in ids else KnownLabels([], []),
                 **{name: saved[name] for name in _PLAIN_FIELDS},
             )
         except (KeyError, TypeError, RuntimeError) as error:

@@ -13,9 +13,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION, IDS, WEIGHTS = "run.json", "ids.json", "weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+PLOTS = CURVES, CONFUSION, EMBEDDINGS = "curves.png", "confusion.png", "embeddings.png"
 CHECKPOINT_TIME_SHARE = 0.03
 
 TensorGroups = dict[str, dict[str, Tensor]]
@@ -66,9 +67,10 @@ def _parse(path: Path, text: str | bytes) -> dict[str, Any]:
         content = json.loads(text)
     except ValueError as error:
         raise ValueError(f"{path}: is damaged: {error}") from None
-    version = content.pop("format_version", None) if isinstance(content, dict) else None
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{path}: has format version {version}; this hopgt reads {FORMAT_VERSION}")
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if version not in range(1, FORMAT_VERSION + 1):
+        known = f"this hopgt reads 1 to {FORMAT_VERSION}"
+        raise ValueError(f"{path}: has format version {version}; {known}")
     return content
 
 
@@ -91,12 +93,20 @@ def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
             pass  # Some network file systems cannot lock a folder.
         if not overwrite:
             refuse_finished(folder)
-            for name in () if (folder / CHECKPOINT).exists() else (WEIGHTS, IDS):
+            for name in PLOTS if (folder / CHECKPOINT).exists() else (WEIGHTS, IDS, *PLOTS):
                 if (folder / name).exists():
                     raise FileExistsError(f"{folder / name}: exists; move it, or pass --overwrite")
         yield
     finally:
         os.close(handle)
+
+
+def began_in_format_1(folder: Path) -> bool:
+    """Whether the folder has an unfinished run from before there were defaults by the graph."""
+    try:
+        return "label_walks" not in read_tensors(folder / CHECKPOINT)[1]["identity"]
+    except (OSError, ValueError):
+        return False
 
 
 class Saved(NamedTuple):
@@ -108,7 +118,8 @@ class Checkpoint:
     """The state of an unfinished training. `identity` says which training that is."""
 
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        self.path, self.identity, self.next_time = folder / CHECKPOINT, identity, 0.0
+        self.path, self.next_time = folder / CHECKPOINT, 0.0
+        self.identity = json.loads(json.dumps(identity))  # As it will be read back.
 
     def read(self, overwrite: bool) -> Saved | None:
         """The saved state, if it is of this training."""
@@ -116,14 +127,15 @@ class Checkpoint:
             return None
         try:
             tensors, notes = read_tensors(self.path)
-            for name, value in self.identity.items():
-                if (saved := notes["identity"].get(name)) != value:
+            for name, saved in notes["identity"].items():
+                if saved != (value := self.identity.get(name)):
                     cause = "other data" if name == "data" else f"{name} {saved}, not {value}"
                     raise ValueError(f"{self.path.parent}: holds an unfinished run with {cause}")
         except ValueError as error:
             if overwrite:
                 return None
             raise FileExistsError(f"{error}; pass --overwrite to start again") from None
+        self.identity = notes["identity"]
         groups: TensorGroups = {}
         for key, tensor in tensors.items():
             group, name = key.split("/", 1)

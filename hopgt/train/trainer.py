@@ -16,7 +16,7 @@ from hopgt.models import GraphModel
 from hopgt.settings import Settings, setting
 from hopgt.train import ranks
 from hopgt.train.feed import Feed, Step
-from hopgt.train.metrics import calibrate, decide, scores, summed_loss
+from hopgt.train.metrics import calibrate, score_logits, summed_loss
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class TrainSettings(Settings):
     weight_decay: float = setting(0.0, "decoupled decay of the other weights, as in AdamW")
     label_smoothing: float = setting(0.1, "label smoothing of the training loss", highest=1)
     averaging: float = setting(0.9, "decay per step of the weights' running mean", highest=1)
+    label_walks: int = setting(0, "edges of the longest walk to the training labels", highest=64)
     seeds: int = setting(1, "independent trainings; the best on validation is kept", lowest=1)
     seed: int = setting(0, "the first seed")
 
@@ -112,7 +113,7 @@ class Trainer:
         val_loss, temperature = calibrate(logits, y)
         if not math.isfinite(train_loss + val_loss):
             raise FloatingPointError(f"the loss is not finite in epoch {number + 1}: lower --lr")
-        accuracy = scores(decide(logits, self.task.multi_label), y)["accuracy"]
+        accuracy = score_logits(logits, y)["accuracy"]
         seconds = time.perf_counter() - start
         self.history.append(Epoch(train_loss, val_loss, accuracy, temperature, seconds))
         if self.best_epoch == number:
@@ -135,19 +136,11 @@ class Trainer:
         for kept, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
             kept.copy_(buffer)
 
-    @torch.no_grad()
     def logits(self, split: str) -> Tensor:
-        """Of the whole split, on every rank."""
-        targets = getattr(self.task, split).targets
-        logits = torch.zeros(len(targets), self.model.num_classes, device=targets.device)
-        for step in self.feed.steps(split):
-            logits[step.positions] = self.average.run(step.batch).logits.float()
-        return ranks.summed(logits)
+        return self.feed.outputs(self.average, split).logits
 
     def evaluate(self, split: str) -> dict[str, float]:
-        """`METRICS`; nothing for an empty split."""
-        y = getattr(self.task, split).y
-        return scores(decide(self.logits(split), self.task.multi_label), y) if len(y) else {}
+        return score_logits(self.logits(split), getattr(self.task, split).y)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """With `history`, all that is needed to continue."""

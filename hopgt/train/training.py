@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -10,24 +9,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from hopgt.data import load_graph
+from hopgt.extras import needs_extra
 from hopgt.models import MODELS, Graph, GraphModel, Schema
 from hopgt.models.parts import node_ids, read_parts
 from hopgt.train import ranks, storage
+from hopgt.train.defaults import graph_defaults, preset_settings
 from hopgt.train.feed import Feed
-from hopgt.train.run import Run, SeedResult, best_of
-from hopgt.train.task import Task, labelled_type, node_store
-from hopgt.train.trainer import Trainer, TrainSettings, seeded
+from hopgt.train.run import KnownLabels, Run, best_of
+from hopgt.train.seeds import Seeds
+from hopgt.train.task import Split, Task, labelled_type, node_store
+from hopgt.train.trainer import TrainSettings, seeded
 
 
 def train(
     data: Any = None,
     model: str = "h2gormer",
     *,
+    preset: str | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
+    plots: bool = False,
     target: str | None = None,
     directed: bool = False,
     device: str | torch.device | None = None,
@@ -38,11 +41,18 @@ def train(
 
     Args:
         data: a `HeteroData` or `Data` with `y` and masks, or what `hopgt.data.load_graph` takes.
+        preset: named settings, in place of the defaults that depend on the graph.
         out: the folder to save the run in. An unfinished run of the same call resumes.
+        plots: also draw learning curves, the confusion matrix and the embeddings in `out`.
         target: the node type to classify, if several have labels.
         settings: fields of `TrainSettings` and of the model's `settings_type`.
     """
-    model_type, chosen, training = _split_settings(model, settings)
+    if model not in MODELS:
+        raise ValueError(f"train: expected a model among {list(MODELS)}, got {model!r}")
+    if preset is not None:
+        settings = {**preset_settings(model, preset), **settings}
+    model_type = MODELS[model]
+    chosen, training = _split_settings(model_type, settings)
     device = ranks.choose_device(device)
     with ExitStack() as stack:
         stack.enter_context(ranks.process_group(device))
@@ -55,10 +65,16 @@ def train(
         target = labelled_type(data, target)
         task = Task.of(data, Graph.of(data, schema, device), target)
         ids = node_ids(node_store(data, target))
-        test_rows = task.test.targets if target is None else task.graph.type_row[task.test.targets]
-        test_ids = [ids[row] for row in test_rows.tolist()]
         fingerprint = _fingerprint(data, task) if folder else None
         del data
+        resumes_format_1 = bool(folder and not overwrite and storage.began_in_format_1(folder))
+        if not ranks.from_first(resumes_format_1) and preset is None:
+            settings = {**graph_defaults(model_type, task, settings), **settings}
+            chosen, training = _split_settings(model_type, settings)
+
+        def ids_of(split: Split) -> list[str]:
+            rows = split.targets if target is None else task.graph.type_row[split.targets]
+            return [ids[row] for row in rows.tolist()]
 
         def new_model(seed: int) -> GraphModel:
             with seeded(device, seed):
@@ -72,15 +88,18 @@ def train(
             identity = {"model": model, **chosen, **asdict(training), "ranks": ranks.count()}
             checkpoint = storage.Checkpoint(folder, {**identity, "data": fingerprint})
             saved = checkpoint.read(overwrite)
-        seeds = _Seeds(feed, training, checkpoint, progress and ranks.rank() == 0)
+        seeds = Seeds(feed, training, checkpoint, progress and ranks.rank() == 0)
         seeds.train_all(new_model, ranks.from_first(saved))
 
         feed.model.load_state_dict(seeds.kept_weights)
+        walks = best_of(seeds.results).blend.walks
+        known = (ids_of(task.train), task.train.y.tolist()) if walks else ([], [])
         run = Run(
             feed.model.eval(),
             training,
             seeds.results,
-            test_ids,
+            ids_of(task.test),
+            KnownLabels(*known),
             model_name=model,
             target=target,
             classes=task.classes,
@@ -91,79 +110,24 @@ def train(
         if folder:
             run.write(folder)
             (folder / storage.CHECKPOINT).unlink(missing_ok=True)
+        if plots and out is not None:
+            split = "test" if len(task.test.y) else "val"
+            logits, embeddings, _ = feed.outputs(run.model, split)  # Every rank has a share.
+            if folder:
+                with needs_extra("plotting", "train"):
+                    from hopgt.train.plots import draw  # Its libraries take seconds to import.
+
+                logits = run.blend(logits, seeds.evidence[split])
+                draw(folder, run, split, logits, embeddings, getattr(task, split).y)
     return run
 
 
 def _split_settings(
-    model: str, settings: dict[str, Any]
-) -> tuple[type[GraphModel], dict[str, Any], TrainSettings]:
-    if model not in MODELS:
-        raise ValueError(f"train: expected a model among {list(MODELS)}, got {model!r}")
-    model_type = MODELS[model]
+    model_type: type[GraphModel], settings: dict[str, Any]
+) -> tuple[dict[str, Any], TrainSettings]:
     rest = {**model_type.training_defaults, **settings}
     training = {f.name: rest.pop(f.name) for f in fields(TrainSettings) if f.name in rest}
-    return model_type, asdict(model_type.settings_type(**rest)), TrainSettings(**training)
-
-
-class _Seeds:
-    """Trains one seed after another, and keeps the weights of the best."""
-
-    def __init__(
-        self,
-        feed: Feed,
-        settings: TrainSettings,
-        checkpoint: storage.Checkpoint | None,
-        progress: bool,
-    ) -> None:
-        self.feed, self.settings = feed, settings
-        self.checkpoint, self.progress = checkpoint, progress
-        self.results: list[SeedResult] = []
-        self.kept_weights: dict[str, Tensor] = {}
-
-    def train_all(
-        self, new_model: Callable[[int], GraphModel], saved: storage.Saved | None
-    ) -> None:
-        if saved:
-            self.results = [SeedResult.from_json(entry) for entry in saved.notes["results"]]
-            self.kept_weights = saved.tensors.get("kept", {})
-        first = self.settings.seed
-        for seed in range(first + len(self.results), first + self.settings.seeds):
-            model = self.feed.model if seed == first else new_model(seed)
-            trainer = Trainer(model, self.feed, self.settings, seed)
-            if saved:
-                trainer.restore(saved.tensors, saved.notes["history"])
-                saved = None
-            self.fit(trainer)
-            result = SeedResult(seed, trainer.best_epoch, trainer.evaluate("test"), trainer.history)
-            self.results.append(result)
-            if best_of(self.results) is result:
-                self.kept_weights = trainer.best_weights
-
-    def fit(self, trainer: Trainer) -> None:
-        steps, epochs_done = self.feed.num_steps("train"), len(trainer.history)
-        bar = tqdm(
-            desc=f"seed {trainer.seed}"
-            + f", resumed after epoch {epochs_done}" * bool(epochs_done),
-            total=self.settings.epochs * steps,
-            initial=epochs_done * steps,
-            unit="step",
-            mininterval=0.5,
-            disable=not self.progress,
-        )
-
-        def after_epoch() -> None:
-            last = trainer.history[-1]
-            status = f"val loss {last.val_loss:.3f}, accuracy {last.val_accuracy:.1%}"
-            bar.set_postfix_str(f"epoch {len(trainer.history)}, {status}", refresh=False)
-            if self.checkpoint and self.checkpoint.due:
-                self.checkpoint.write(
-                    {**trainer.state(), "kept": self.kept_weights},
-                    {"history": trainer.history, "results": [asdict(r) for r in self.results]},
-                )
-
-        with bar:
-            trainer.fit(after_epoch, bar.update)
-            bar.total = bar.n
+    return asdict(model_type.settings_type(**rest)), TrainSettings(**training)
 
 
 def _fingerprint(data: Any, task: Task) -> str:
