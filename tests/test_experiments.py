@@ -1,0 +1,47 @@
+import re
+
+import optuna
+import pytest
+import torch
+
+from experiments import accuracy, search
+from experiments.baselines import BASELINES
+from experiments.validation import cross_validate
+from hopgt.data import generate_graph
+from hopgt.models import MODELS
+
+SMALL = {"width": 8, "epochs": 1}
+
+
+def test_cross_validation_reads_no_test_label():
+    data = generate_graph(200, 800)
+    first = [result.blend for result in cross_validate(data, **SMALL)]
+    authors = data["author"]
+    assert authors.test_mask.any()
+    authors.y = authors.y.where(~authors.test_mask, torch.randint(4, (60,)))
+    assert [result.blend for result in cross_validate(data, **SMALL)] == first
+
+
+def test_the_search_returns_its_best_trial(monkeypatch):
+    monkeypatch.setattr(search, "cross_validate", lambda *a, **k: cross_validate(*a, **k, epochs=1))
+    data, study = (
+        generate_graph(100, 400),
+        optuna.create_study(sampler=optuna.samplers.RandomSampler(0)),
+    )
+    best = search.search(data, study, trials=2)
+    losses = [
+        result.blend.val_loss for result in search.cross_validate(data, preset="paper", **best)
+    ]
+    assert sum(losses) / 5 == pytest.approx(min(trial.value for trial in study.trials))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", accuracy.TABLES)
+def test_each_table_is_filled(title, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(accuracy, "load_graph", lambda folder: generate_graph(100, 400))
+    for name, model in BASELINES.items():
+        monkeypatch.setitem(MODELS, name, model)
+    out = tmp_path_factory.getbasetemp()
+    lines = accuracy.table(title, [out / "dblp"], out, **SMALL, seeds=2).splitlines()
+    assert len(lines) == 2 + len(accuracy.TABLES[title].rows)
+    assert all(re.search(r"\| [\d. ±/]+ \|$", line) for line in lines[2:])
