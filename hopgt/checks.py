@@ -18,12 +18,11 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _has_shape(tensor: Tensor, shape: Shape) -> bool:
-    sizes = tensor.shape
+def _has_shape(sizes: torch.Size, shape: Shape) -> bool:
     if len(sizes) != len(shape):
         return False
     for dim, wanted in enumerate(shape):  # A generator doubles a check's time.
-        if not isinstance(wanted, str) and sizes[dim] != wanted:
+        if type(wanted) is not str and sizes[dim] != wanted:
             return False
     return True
 
@@ -55,7 +54,7 @@ class Checks:
         if value.dtype not in dtypes:
             allowed = " or ".join(str(dtype) for dtype in dtypes)
             raise TypeError(self.message(name, f"to have dtype {allowed}", value.dtype))
-        if not _has_shape(value, shape):
+        if not _has_shape(value.shape, shape):
             sizes = ", ".join(str(size) for size in shape)
             raise ValueError(self.message(name, f"to have shape [{sizes}]", list(value.shape)))
         self.device(name, value.device)
@@ -63,8 +62,8 @@ class Checks:
     def device(self, name: str, device: torch.device) -> None:
         if self.first is None:
             self.first = name, device
-        first_name, first_device = self.first
-        if device != first_device:
+        elif device != self.first[1]:
+            first_name, first_device = self.first
             expected = f"to be on the device of {first_name} ({first_device})"
             raise ValueError(self.message(name, expected, device))
 

@@ -61,13 +61,14 @@ def differentiable(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(operator._name, (torch.autograd.Function,), methods)
+    apply = super(torch.autograd.Function, function).apply  # Its own adds only the transforms.
 
     def call(*arguments: Any) -> Any:
         if _needs_dispatcher(arguments):
             return overload(*arguments)
         # The function refuses a forward-mode tangent, which `body` would drop.
         if _needs_gradient(arguments) or forward_ad._current_level >= 0:
-            return function.apply(*arguments)
+            return apply(*arguments)
         return body(*arguments)
 
     return call

@@ -104,9 +104,9 @@ def _check(inputs: ScanTensors, cu_seqlens: Tensor | None) -> None:
     states = A.shape[1]
     for name, value in ("B", inputs.B), ("C", inputs.C):
         forms: dict[int, Sequence[int | str]] = {
-            2: [channels, states],
-            3: [batch, states, length],
-            4: [batch, "groups", states, length],
+            2: (channels, states),
+            3: (batch, states, length),
+            4: (batch, "groups", states, length),
         }
         rank = value.dim() if isinstance(value, Tensor) else 3
         if rank not in forms:
@@ -128,20 +128,20 @@ def _check(inputs: ScanTensors, cu_seqlens: Tensor | None) -> None:
 
 
 def _with_equal_groups(B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
-    groups_B, groups_C = (x.shape[1] if x.dim() == 4 else 1 for x in (B, C))
-    if groups_B == groups_C or B.dim() == 2 or C.dim() == 2:
-        return B, C
-    groups = math.lcm(int(groups_B), int(groups_C))
-    B, C = (_grouped(x) for x in (B, C))
-    return B.repeat_interleave(groups // groups_B, 1), C.repeat_interleave(groups // groups_C, 1)
+    if B.dim() + C.dim() > 6:  # One has groups, and the other varies with time too.
+        B, C = _grouped(B), _grouped(C)
+        if B.shape[1] != C.shape[1]:
+            groups = math.lcm(int(B.shape[1]), int(C.shape[1]))
+            B, C = (x.repeat_interleave(groups // x.shape[1], dim=1) for x in (B, C))
+    return B, C
 
 
 def _grouped(x: Tensor) -> Tensor:
     return x.unsqueeze(1) if x.dim() == 3 else x
 
 
-def _for_kernels(tensors: Sequence[Any]) -> ScanTensors:
-    """They take `B` and `C` as `[d, n]` or `[b, groups, n, L]`."""
+def _for_triton(tensors: Sequence[Any]) -> ScanTensors:
+    """Its kernels take `B` and `C` as `[d, n]` or `[b, groups, n, L]`."""
     u, delta, A, B, C, *others = tensors
     return ScanTensors(u, delta, A, _grouped(B), _grouped(C), *others)
 
@@ -178,18 +178,18 @@ _INPUTS = len(ScanTensors._fields)
     " -> (Tensor, Tensor, Tensor)",
 )
 def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = _for_kernels(arguments[:_INPUTS])
+    u, *_, initial_state = given = arguments[:_INPUTS]
     cu_seqlens, softplus, reverse, keep_last, training, backend = arguments[_INPUTS:]
-    check_offsets("selective_scan", cu_seqlens, inputs.u.shape[2])
+    check_offsets("selective_scan", cu_seqlens, u.shape[2])
     y, last_state, checkpoints = _new_outputs(*arguments)
-    _pass_through(inputs.initial_state, last_state, y, cu_seqlens is not None)
+    _pass_through(initial_state, last_state, y, cu_seqlens is not None)
     if y.numel():
         wanted = (y, last_state if keep_last else None, checkpoints if training else None)
-        problem = (inputs, cu_seqlens, softplus, reverse, *wanted)
+        rest = (cu_seqlens, softplus, reverse, *wanted)
         if backend == "triton":
-            import_module("hopgt.kernels.selective_scan").forward(*problem)
+            import_module("hopgt.kernels.selective_scan").forward(_for_triton(given), *rest)
         else:
-            _native.cpu.selective_scan_forward(*problem, torch.get_num_threads())
+            _native.cpu.selective_scan_forward(given, *rest, torch.get_num_threads())
     return y, last_state, checkpoints
 
 
@@ -208,12 +208,12 @@ def _backward_operator(*arguments: Any) -> list[Tensor]:
     if grads[-1] is not None:
         _pass_through(grad_last, grads[-1], grad_y, cu_seqlens is not None)
     if grad_y.numel():
-        inputs, outputs = _for_kernels(given), _for_kernels(grads)
-        problem = (inputs, cu_seqlens, softplus, reverse, grad_y, grad_last, checkpoints, outputs)
+        rest = (cu_seqlens, softplus, reverse, grad_y, grad_last, checkpoints)
         if backend == "triton":
-            import_module("hopgt.kernels.selective_scan").backward(*problem)
+            kernels = import_module("hopgt.kernels.selective_scan")
+            kernels.backward(_for_triton(given), *rest, _for_triton(grads))
         else:
-            _native.cpu.selective_scan_backward(*problem, torch.get_num_threads())
+            _native.cpu.selective_scan_backward(given, *rest, tuple(grads), torch.get_num_threads())
     return [grad for grad in grads if grad is not None]
 
 

@@ -78,9 +78,11 @@ struct Forward : ScanWorker<V, Item> {
 
 }  // namespace
 
-void selective_scan_forward(const ScanTensors& inputs, const View& cu_seqlens, bool softplus,
+void selective_scan_forward(const ScanTensors& given, const View& cu_seqlens, bool softplus,
                             bool reverse, const View& y, const View& last_state,
                             const View& checkpoints, int threads) {
+  const ScanTensors inputs = with_groups(given);
+  prefer_huge_pages_for({&y, &last_state, &checkpoints});
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto entered = [&](int64_t cut) {

@@ -8,6 +8,19 @@ namespace hopgt {
 // Below this many updates of a vector of states, about 10 us, a thread does not earn its start.
 constexpr int64_t kWorkPerThread = 4096;
 
+ScanTensors with_groups(ScanTensors tensors) {
+  for (View* x : {&tensors.B, &tensors.C}) {
+    if (x->rank != 3) continue;
+    const auto &shape = x->shape, &stride = x->stride;
+    *x = {x->pointer,
+          x->dtype,
+          4,
+          {shape[0], 1, shape[1], shape[2]},
+          {stride[0], 0, stride[1], stride[2]}};
+  }
+  return tensors;
+}
+
 ScanPlan::ScanPlan(const ScanTensors& inputs, const View& cu_seqlens, bool softplus, bool reverse,
                    int lanes, int most_threads)
     : inputs(inputs),

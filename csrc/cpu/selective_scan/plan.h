@@ -13,6 +13,9 @@ struct Slab {
   int64_t group, rank_in_group, begin, end;
 };
 
+// Gives a B or C of [b, n, L] its one group, which is the only form that the rest knows.
+ScanTensors with_groups(ScanTensors tensors);
+
 struct ScanPlan {
   ScanPlan(const ScanTensors& inputs, const View& cu_seqlens, bool softplus, bool reverse,
            int lanes, int threads);

@@ -5,8 +5,8 @@
 
 namespace hopgt {
 
-// The differentiable arguments, or their gradients. B and C are [d, n] or [b, groups, n, L], with
-// the same groups where both have them.
+// The differentiable arguments, or their gradients. B and C are [d, n], [b, n, L] or
+// [b, groups, n, L], with the same groups where both vary with time.
 struct ScanTensors {
   View u, delta, A, B, C, D, z, delta_bias, initial_state;
 };
