@@ -100,7 +100,7 @@ def test_any_number_of_threads(threads, size):
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
-@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 7, 31), (2, 115, 2)])
+@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 7, 31), (2, 115, 2), (2, 1, 1)])
 @pytest.mark.parametrize("change", ["none", "dropout", "slope", "large q", "NaN in v"])
 def test_dense_blocks(instruction_set, shape, change):
     inputs, hops = make_case(330, 45, degree=14, shape=shape, types=2, sorted_types=True)

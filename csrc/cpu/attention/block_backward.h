@@ -16,7 +16,9 @@ class Backward {
         values_(value_width_, kColumns),
         dz_(kRows, value_width_),
         dscore_(kRows, kColumns),
-        gated_(kColumns, width_) {}
+        gated_(kColumns, width_),
+        last_dv_(value_width_, kColumns),
+        last_gated_(width_, kColumns) {}
 
   bool add(const Block& block) {
     if (!scores_.is_finite(block)) return false;
@@ -27,10 +29,13 @@ class Backward {
       for_each_batch(block, [&](std::span<const BlockRow> rows) {
         scores_.compute(rows);
         through_values(rows, head);
-        for_each_chunk<float, kVectors / 2>(width_, [&]<class V, int N>(int64_t channel) {
+        for_each_whole_chunk<float, kVectors / 2>(width_, [&]<class V, int N>(int64_t channel) {
           through_scores<V, N>(rows, head, channel);
         });
+        through_last_scores(rows, head);
       });
+      hand_over(last_dv_, value_width_, scores_.columns(part_.all.v));
+      hand_over(last_gated_, width_, gated_);
       finish_keys(head);
     }
     part_.count_pairs(kColumns * std::ssize(block.rows));
@@ -82,6 +87,28 @@ class Backward {
         kColumns, count,
         [weights](int column, int64_t row) { return weights.first[row * kColumns + column]; }, dz_,
         value_width_, [dv](int column) { return dv[column]; });
+
+    using C = Chunk<Vector, kVectors>;
+    const int64_t whole = whole_vectors(value_width_);
+    const Rows<float> dz(dz_.first + whole, value_width_), last_dv(last_dv_[whole], kColumns);
+    for (int column = 0; column < kColumns; column += C::kWidth) {
+      product(
+          static_cast<int>(value_width_ - whole), count,
+          [dz](int channel, int64_t row) { return dz[row][channel]; }, weights, column, C{},
+          [](int64_t, float a, Vector b) { return a * b; },
+          [=](int channel, int64_t column, const C& sum) {
+            sum.add_to(last_dv[channel] + column);
+          });
+    }
+  }
+
+  // Adds the channels past `whole_vectors` of a [width, kColumns] to a [kColumns, width].
+  static void hand_over(Matrix& from, int64_t width, Rows<float> to) {
+    for (int64_t channel = whole_vectors(width); channel < width; ++channel) {
+      for (int column = 0; column < kColumns; ++column)
+        to[column][channel] += from[channel][column];
+    }
+    from.clear(whole_vectors(width), width);
   }
 
   // Sums dscore where q + k > 0, by row and by column. With G = (1 - slope) times those sums, plus
@@ -91,9 +118,6 @@ class Backward {
     using C = Chunk<V, N>;
     constexpr int R = 4;
     const Rows<float> k = scores_.columns(problem_.inputs.k), gated = gated_;
-    const Rows<float> dtype_emb = part_.type_emb.rows(head, channel);
-    const float* att = problem_.inputs.att.at<float>(head) + channel;
-    const float slope = scores_.slope;
     C datt = {};
     for (size_t first = 0; first < rows.size(); first += R) {
       C negated[R], by_row[R] = {};
@@ -113,16 +137,43 @@ class Backward {
       HOPGT_UNROLL
       for (int r = 0; r < R; ++r) {
         if (first + r >= rows.size()) continue;
-        for (int i = 0; i < N; ++i) {
-          by_row[r][i] = (1 - slope) * by_row[r][i] + slope * row_total_[first + r];
-          datt[i] -= by_row[r][i] * negated[r][i];
-          by_row[r][i] *= C::load(att, i);
-        }
-        by_row[r].add_to(part_.q(rows[first + r].row, head) + channel);
-        if (dtype_emb) by_row[r].add_to(dtype_emb[rows[first + r].type_pair]);
+        finish_query(rows[first + r], first + r, head, channel, by_row[r], datt);
       }
     }
     datt.add_to(part_.att.rows(head, channel)[0]);
+  }
+
+  // The same for the channels past `whole_vectors`.
+  void through_last_scores(std::span<const BlockRow> rows, int64_t head) {
+    const Rows<float> negated = scores_.negated_query;
+    const float *keys = scores_.keys.first, *dscore = dscore_.first;
+    float *by_column = last_gated_.first, *datt = part_.att.rows(head)[0];
+    const auto gate = [=](int row, int64_t channel, int column) HOPGT_INLINED {
+      const int64_t at = channel * kColumns + column;
+      const Vector value = simd::load<Vector>(dscore + row * kColumns + column);
+      const Vector gated = simd::load<Vector>(keys + at) > negated[row][channel] ? value : Vector{};
+      simd::add_to(by_column + at, gated);
+      return gated;
+    };
+    const auto finish = [&]<class V>(int row, int64_t channel, V by_row) HOPGT_INLINED {
+      auto sum = Chunk<V, 1>::load(datt + channel);
+      finish_query(rows[row], row, head, channel, Chunk<V, 1>{by_row}, sum);
+      sum.store(datt + channel);
+    };
+    sum_over_columns(static_cast<int>(rows.size()), width_, gate, finish);
+  }
+
+  template <class V, int N, class C = Chunk<V, N>>
+  HOPGT_INLINE void finish_query(const BlockRow& row, int64_t index, int64_t head, int64_t channel,
+                                 Chunk<V, N> gated, Chunk<V, N>& datt) {
+    const float *att = problem_.inputs.att.at<float>(head) + channel, slope = scores_.slope;
+    for (int i = 0; i < N; ++i) {
+      gated[i] = (1 - slope) * gated[i] + slope * row_total_[index];
+      datt[i] -= gated[i] * C::load(scores_.negated_query[index] + channel, i);
+      gated[i] *= C::load(att, i);
+    }
+    gated.add_to(part_.q(row.row, head) + channel);
+    if (part_.all.type_emb) gated.add_to(part_.type_emb.rows(head, channel)[row.type_pair]);
   }
 
   template <class V>
@@ -167,6 +218,7 @@ class Backward {
   Scores scores_;
   Lookahead ahead_;
   Matrix values_, dz_, dscore_, gated_;
+  Matrix last_dv_, last_gated_;  // Transposed, for the channels past `whole_vectors`.
   alignas(64) float column_total_[kColumns] = {}, row_total_[kRows];  // Of dscore.
 };
 

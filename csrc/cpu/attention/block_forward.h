@@ -8,13 +8,18 @@ namespace hopgt::blocks {
 class Forward {
  public:
   Forward(const Attention& problem, PartOutput<float>& output)
-      : problem_(problem), output_(output), scores_(problem) {}
+      : problem_(problem),
+        output_(output),
+        width_(problem.inputs.v.shape[2]),
+        scores_(problem),
+        values_(width_, kColumns) {}
 
   bool add(const Block& block) {
     if (!scores_.is_finite(block)) return false;
     output_.clear_until(block.rows.back().set + 1);
     for (int64_t head = 0; head < problem_.inputs.v.shape[1]; ++head) {
       scores_.select(block, head);
+      scores_.transpose(problem_.inputs.v, values_, whole_vectors(width_));
       for_each_batch(block, [&](std::span<const BlockRow> rows) { add_rows(rows, head); });
     }
     return true;
@@ -22,7 +27,7 @@ class Forward {
 
  private:
   void add_rows(std::span<const BlockRow> rows, int64_t head) {
-    const int64_t width = problem_.inputs.v.shape[2];
+    const int64_t width = width_;
     const int count = static_cast<int>(rows.size());
     const Rows<float> weight(scores_.score.first, kColumns);
     State<float> states[kRows];
@@ -51,11 +56,22 @@ class Forward {
         [weight](int row, int64_t column) { return weight.first[row * kColumns + column]; },
         scores_.columns(problem_.inputs.v), width,
         [&](int row) { return states[row].z + head * width; });
+    sum_over_columns(
+        count, width,
+        [weight, values = values_.first](int row, int64_t channel, int column) {
+          return simd::load<Vector>(weight.first + row * kColumns + column) *
+                 simd::load<Vector>(values + channel * kColumns + column);
+        },
+        [&states, first = head * width](int row, int64_t channel, auto sum) {
+          simd::add_to(states[row].z + first + channel, sum);
+        });
   }
 
   const Attention& problem_;
   PartOutput<float>& output_;
+  const int64_t width_;
   Scores scores_;
+  Matrix values_;
 };
 
 }  // namespace hopgt::blocks

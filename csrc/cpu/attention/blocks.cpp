@@ -6,8 +6,8 @@ Scores::Scores(const Attention& problem)
     : slope(static_cast<float>(problem.settings.negative_slope)),
       negated_query(kRows, problem.inputs.k.shape[2]),
       score(kRows, kColumns),
-      problem_(problem),
-      keys_(problem.inputs.k.shape[2], kColumns) {}
+      keys(problem.inputs.k.shape[2], kColumns),
+      problem_(problem) {}
 
 bool Scores::is_finite(const Block& block) const {
   float zero = 0;  // x - x is NaN for inf and NaN.
@@ -31,20 +31,20 @@ void Scores::select(const Block& block, int64_t head) {
   first_column_ = block.first_column;
   head_ = head;
   ahead_.start(block, head, problem_.inputs.k, problem_.inputs.v);
-  transpose(problem_.inputs.k, keys_);
+  transpose(problem_.inputs.k, keys);
   if (slope == 0) return;
   const float* att = problem_.inputs.att.at<float>(head);
   for (int column = 0; column < kColumns; column += kLanes) {
     Vector sum = {};
     for (int64_t channel = 0; channel < problem_.inputs.k.shape[2]; ++channel)
-      sum += att[channel] * simd::load<Vector>(keys_[channel] + column);
+      sum += att[channel] * simd::load<Vector>(keys[channel] + column);
     simd::store(of_key_ + column, slope * sum);
   }
 }
 
-void Scores::transpose(const View& tensor, Matrix& out) const {
+void Scores::transpose(const View& tensor, Matrix& out, int64_t first_channel) const {
   const Rows<float> from = columns(tensor), to(out.first, kColumns);
-  for_each_chunk<float, 1>(tensor.shape[2], [&]<class V, int>(int64_t channel) {
+  const auto move = [&]<class V, int>(int64_t channel) {
     constexpr int kSize = simd::kSize<V>;
     for (int column = 0; column < kColumns; column += kSize) {
       V square[kSize];
@@ -52,7 +52,8 @@ void Scores::transpose(const View& tensor, Matrix& out) const {
       simd::transpose(square);
       for (int i = 0; i < kSize; ++i) simd::store(to[channel + i] + column, square[i]);
     }
-  });
+  };
+  for_each_chunk<float, 1>(tensor.shape[2], move, first_channel);
 }
 
 void Scores::compute(std::span<const BlockRow> rows) {
@@ -78,7 +79,7 @@ void Scores::compute(std::span<const BlockRow> rows) {
   const auto term = [att](int64_t channel, float negated, Vector key) {
     return att[channel] * simd::max(simd::splat<Vector>(negated), key);
   };
-  product_by_column(count, negated_query, keys_, term, score, ahead_);
+  product_by_column(count, negated_query, keys, term, score, ahead_);
   const float gated = 1 - slope;
   for (int row = 0; row < count; ++row) {
     float* scores = score[row];

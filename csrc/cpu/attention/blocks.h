@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/attention/chunks.h"
-#include "cpu/attention/tiles.h"
+#include "cpu/attention/groups.h"
 #include "cpu/transpose.h"
 #include "random.h"
 
@@ -22,6 +21,9 @@ void for_each_batch(const Block& block, auto visit) {
     visit(block.rows.subspan(first, std::min<size_t>(kRows, block.rows.size() - first)));
   }
 }
+
+// The channels that fill whole vectors. For the rest, the lanes are always the block's columns.
+inline int64_t whole_vectors(int64_t width) { return width & -kLanes; }
 
 // A zeroed, contiguous matrix that starts on a cache line.
 class Matrix : public Rows<float> {
@@ -100,19 +102,40 @@ HOPGT_INLINE void product_by_column(int rows, const Matrix& left, const Matrix& 
   }
 }
 
-// A matrix product whose lanes are channels, added to out(row).
+// A matrix product whose lanes are channels, added to out(row). It covers `whole_vectors`.
 template <class Left, class Out>
 HOPGT_INLINE void add_product(int rows, int64_t depth, Left left, Rows<float> right, int64_t width,
                               Out out) {
-  for_each_chunk<float, kVectors>(
-      width, [&]<class V, int N>(int64_t channel) __attribute__((noinline)) {
-        product(
-            rows, depth, left, right, channel, Chunk<V, N>{},
-            [](int64_t, float a, V b) { return a * b; },
-            [&](int row, int64_t channel, const Chunk<V, N>& sum) {
-              sum.add_to(out(row) + channel);
-            });
-      });
+  for_each_whole_chunk<float, kVectors>(width, [&]<class V, int N>(
+                                                   int64_t channel) __attribute__((noinline)) {
+    product(
+        rows, depth, left, right, channel, Chunk<V, N>{},
+        [](int64_t, float a, V b) { return a * b; },
+        [&](int row, int64_t channel, const Chunk<V, N>& sum) { sum.add_to(out(row) + channel); });
+  });
+}
+
+// For each row and the channels past `whole_vectors`, up to four at a time:
+// finish(row, first channel, Σ_column term(row, channel, column)).
+HOPGT_INLINE void sum_over_columns(int rows, int64_t width, auto term, auto finish) {
+  const auto sum = [=]<class V, int>(int64_t channel) __attribute__((noinline)) {
+    constexpr int kSize = simd::kSize<V>;
+    for (int row = 0; row < rows; ++row) {
+      Vector sums[kGroup] = {-Vector{}, -Vector{}, -Vector{}, -Vector{}};
+      HOPGT_UNROLL
+      for (int column = 0; column < kColumns; column += kLanes) {
+        for (int i = 0; i < kSize; ++i) sums[i] += term(row, channel + i, column);
+      }
+      V total = {};
+      if constexpr (kSize == kGroup) {
+        total = sum_each(sums);
+      } else {
+        for (int i = 0; i < kSize; ++i) total[i] = simd::reduce_sum(sums[i]);
+      }
+      finish(row, channel, total);
+    }
+  };
+  for_each_chunk<float, 1, kGroup>(width, sum, whole_vectors(width));
 }
 
 // Whether each column of the vector that starts at `column` is a member.
@@ -150,16 +173,16 @@ class Scores {
     return {tensor.at<float>(first_column_, head_), tensor.stride[0]};
   }
 
-  // Writes those as out [width, kColumns].
-  void transpose(const View& tensor, Matrix& out) const;
+  // Writes those as out [width, kColumns], from `first_channel` on.
+  void transpose(const View& tensor, Matrix& out, int64_t first_channel = 0) const;
 
   const float slope;
   Matrix negated_query, score;
+  Matrix keys;  // [width, kColumns]
 
  private:
   const Attention& problem_;
   int64_t first_column_ = 0, head_ = 0;
-  Matrix keys_;
   alignas(64) float of_key_[kColumns] = {};
   Lookahead ahead_;
 };

@@ -35,17 +35,22 @@ struct Chunk {
   V vectors[N];
 };
 
-// Covers `width` channels with chunks of falling powers of two: body<V, N>(first channel).
+// Calls body<V, N>(first channel) for chunks of falling powers of two, while a whole vector is
+// left.
 template <class T, int N, int Lanes = simd::kLanes<T>, class Body>
-HOPGT_INLINE void for_each_chunk(int64_t width, Body body, int64_t channel = 0) {
+HOPGT_INLINE int64_t for_each_whole_chunk(int64_t width, Body body, int64_t channel = 0) {
   for (; width - channel >= N * Lanes; channel += N * Lanes) {
     body.template operator()<simd::Vec<T, Lanes>, N>(channel);
   }
-  if constexpr (N > 1) {
-    for_each_chunk<T, N / 2, Lanes>(width, body, channel);
-  } else if constexpr (Lanes > 1) {
-    for_each_chunk<T, 1, Lanes / 2>(width, body, channel);
-  }
+  if constexpr (N > 1) return for_each_whole_chunk<T, N / 2, Lanes>(width, body, channel);
+  return channel;
+}
+
+// The same, and then with ever narrower vectors, so that all `width` channels are covered.
+template <class T, int N, int Lanes = simd::kLanes<T>, class Body>
+HOPGT_INLINE void for_each_chunk(int64_t width, Body body, int64_t channel = 0) {
+  channel = for_each_whole_chunk<T, N, Lanes>(width, body, channel);
+  if constexpr (Lanes > 1) for_each_chunk<T, 1, Lanes / 2>(width, body, channel);
 }
 
 // Each row of a [rows, H, width] tensor, from some head and channel on.

@@ -96,7 +96,7 @@ void with_width(int64_t width, auto body) {
     return ((width == Widths && (body(std::integral_constant<int64_t, Widths>{}), true)) || ...);
   };
   if constexpr (std::is_same_v<T, float>) {
-    if (as_constant(std::integer_sequence<int64_t, 8, 16, 32, 64>{})) return;
+    if (as_constant(std::integer_sequence<int64_t, 1, 2, 4, 8, 16, 32, 64>{})) return;
   }
   body(width);
 }

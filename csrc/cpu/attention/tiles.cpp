@@ -13,9 +13,14 @@ namespace {
 
 constexpr int kListTile = 512;     // Scattered rows of k, v and their gradients must fit in L2.
 constexpr int kBitmapBatch = 512;  // Sets that share one sweep over the columns.
-// Of 64 columns: where a block and a tile take the same time, measured at width 64.
-constexpr int kMinBlockMembers = simd::kBytes == 64 ? 18 : 26;
-constexpr size_t kMinBlockRows = 8;  // Fewer do not repay transposing the columns.
+// Fewer rows, or fewer members beyond those that pay for the rows, do not repay the transposes.
+constexpr int kMinBlockRows = 8, kMinBlockSurplus = 48;
+
+// Of 64 columns: where a row takes the same time in a block as in a tile.
+int min_block_members(const AttentionInputs& inputs) {
+  const int64_t members = std::min<int64_t>(4 + (inputs.k.shape[2] + inputs.v.shape[2]) / 18, 14);
+  return static_cast<int>(simd::kBytes == 64 ? members : members * 3 / 2);
+}
 
 [[maybe_unused]] constexpr auto kBitPositions = [] {
   std::array<std::array<int32_t, 8>, 256> table{};
@@ -71,7 +76,8 @@ class Tiler {
         node_type_(labels_.node_type.at<int64_t>()),
         num_types_(problem.inputs.type_emb.shape[1]),
         needs_edges_(problem.inputs.edge_emb || (labels_.seed && labels_.edge_ids)),
-        list_stripe_(list_stripe(problem, plan)) {
+        list_stripe_(list_stripe(problem, plan)),
+        min_block_members_(min_block_members(problem.inputs)) {
     direct_.has_edges = true;
   }
 
@@ -191,15 +197,18 @@ class Tiler {
     const int64_t* types = node_type_ ? node_type_ + first : nullptr;
     if (types && std::count(types, types + kColumns, *types) < kColumns) return;
     const auto chosen = choose([&](int i) {
-      return (std::popcount(words[i]) >= kMinBlockMembers) & plan_.block_rows[bitmaps_[i].row];
+      return (std::popcount(words[i]) >= min_block_members_) & plan_.block_rows[bitmaps_[i].row];
     });
-    if (chosen.size() < kMinBlockRows) return;
+    if (std::ssize(chosen) < kMinBlockRows) return;
+    int surplus = 0;
     for (size_t index = 0; index < chosen.size(); ++index) {
       const Bitmap& bitmap = bitmaps_[chosen[index]];
       const int64_t type_pair =
           types ? *labels_.row_type.at<int64_t>(bitmap.row) * num_types_ + *types : 0;
       block_rows_[index] = {bitmap.set, bitmap.row, type_pair, words[chosen[index]]};
+      surplus += std::popcount(words[chosen[index]]) - min_block_members_;
     }
+    if (surplus < kMinBlockSurplus) return;
     if (!visit_.block({first, kColumns * next_word, {block_rows_, chosen.size()}})) return;
     for (const int i : chosen) words[i] = 0;
     check_interrupt();
@@ -295,6 +304,7 @@ class Tiler {
   const int64_t num_types_;
   const bool needs_edges_;
   const int64_t list_stripe_;
+  const int min_block_members_;
   int64_t flushed_ = 0;
   int num_bitmaps_ = 0;
   Tile plain_, direct_;
