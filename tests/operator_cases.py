@@ -64,7 +64,8 @@ def edge_attention():
     inputs = make_inputs(rows, nodes, *_heads(), edge_emb=table)
     if edge_type is not None and coin():  # Whole numbers keep the sums off the kink.
         inputs["edge_attr"], edge_type = torch.randint(-1, 2, [edges, 3]).double(), None
-    return {**inputs, "edge_index": edge_index, "edge_type": edge_type, **_attention_options()}
+    graph = {"edge_index": edge_index, "edge_type": edge_type, "self_loops": not table and coin()}
+    return {**inputs, **graph, **_attention_options()}
 
 
 def _search(queries):

@@ -48,28 +48,60 @@ def test_dtypes(float_device, dtype, embedding):
 
 
 @pytest.mark.parametrize("embedding", ["none", "table", "per edge", "features"])
-@pytest.mark.parametrize(("rows", "skew"), [(1, 1), (3000, 4)])
-def test_hubs_on_any_number_of_threads(threads, embedding, rows, skew):
-    inputs, graph = make_case(rows, 2000, 60_000, (2, 4, 4), embedding, skew)
+@pytest.mark.parametrize(
+    ("rows", "nodes", "skew"), [(1, 2000, 1), (3000, 2000, 4), (90, 20_000, 4)]
+)
+def test_hubs_on_any_number_of_threads(threads, embedding, rows, nodes, skew):
+    """Threads copy the gradients of few nodes, and pass those of many round."""
+    inputs, graph = make_case(rows, nodes, 60_000, (2, 4, 4), embedding, skew)
     assert_equals_reference("edge_attention", inputs, "cpu", **graph, dropout=0.1)
 
 
-@pytest.mark.parametrize("width", [8, 16, 32, 64])
+@pytest.mark.parametrize(("rows", "nodes", "edges"), [(11, 17, 60), (17, 11, 60), (3, 2, 0)])
+def test_self_loops(float_device, rows, nodes, edges):
+    inputs, graph = make_case(rows, nodes, edges, embedding="none")
+    pairs = [(j, i) for j, i in graph["edge_index"].T.tolist() if j != i]
+    assert len(pairs) < edges or not edges
+    written = torch.tensor(pairs + [(i, i) for i in range(min(rows, nodes))]).T
+    actual, expected = (
+        with_gradients(edge_attention, inputs, torch.float32, float_device, dropout=0.3, **options)
+        for options in (graph | {"self_loops": True}, {"edge_index": written})
+    )
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_self_loops_and_a_bad_index_on_any_number_of_threads(threads):
+    inputs, graph = make_case(900, 800, 100_000, (1, 2, 2), "none", skew=4)
+    assert_equals_reference("edge_attention", inputs, "cpu", **graph, self_loops=True, dropout=0.1)
+    graph["edge_index"][0, -1] = 800
+    with pytest.raises(IndexError, match=r"edge_index\[0\].*got 800"):
+        edge_attention(**inputs, **graph)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16, 32, 64])
 @pytest.mark.parametrize("embedding", ["none", "features"])
 def test_widths_with_unrolled_kernels(instruction_set, width, embedding):
     inputs, graph = make_case(shape=(3, width, width), embedding=embedding)
     assert_equals_reference("edge_attention", inputs, "cpu", **graph, negative_slope=0.2)
 
 
-def test_keys_that_are_also_the_values(float_device):
-    inputs, graph = make_case()
+def assert_keys_serve_as_values(inputs, graph, device):
     del inputs["v"]
     actual, expected = (
-        with_gradients(lambda f=f, **x: f(**x, v=x["k"]), inputs, dtype, float_device, **graph)
+        with_gradients(lambda f=f, **x: f(**x, v=x["k"]), inputs, dtype, device, **graph)
         for f, dtype in ((edge_attention, torch.float32), (reference.edge_attention, torch.float64))
     )
     for name, value in actual.items():
         assert_close(value, expected[name], name=name)
+
+
+def test_keys_that_are_also_the_values(float_device):
+    assert_keys_serve_as_values(*make_case(), float_device)
+
+
+@pytest.mark.parametrize("nodes", [300, 20_000])
+def test_keys_that_are_also_the_values_on_any_number_of_threads(threads, nodes):
+    assert_keys_serve_as_values(*make_case(300, nodes, 30_000), "cpu")
 
 
 def test_an_infinite_value_stays_infinite(instruction_set):
@@ -105,7 +137,7 @@ def test_gradcheck(float_device):
 
 def test_opcheck():
     _, graph = make_case()
-    arguments = (*graph.values(), 11, 17, 3, "native")
+    arguments = (*graph.values(), 11, 17, 3, True, True, "native")
     results = torch.library.opcheck(torch.ops.hopgt.in_edges.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -127,6 +159,7 @@ def test_compiles():
         ("edge_type", lambda x: x + 1, IndexError, r"edge_type.*\[0, 3\).*3"),
         ("edge_type", lambda x: None, ValueError, r"edge_emb.*\[60, 2, 8\]"),
         ("edge_emb", lambda x: None, ValueError, "edge_emb.*edge_type"),
+        ("self_loops", lambda x: True, ValueError, "edge_emb.*self_loops"),
         ("edge_attr", lambda x: torch.ones(60, 3).double(), ValueError, "edge_attr.*both"),
     ],
 )

@@ -241,6 +241,23 @@ def test_autocast(bias):
     assert_close(ours.lin_l.weight.grad, theirs.lin_l.weight.grad, tolerance=3.2e-2)
 
 
+def test_float16_autocast_computes_in_float32_on_the_cpu():
+    layer, x, edge_index = GATv2Conv(8, 8, heads=2), torch.randn(30, 8).half(), random_edges(30, 99)
+    with torch.autocast("cpu", torch.float16):
+        out = layer(x, edge_index)
+    assert torch.equal(out, layer(x.float(), edge_index))
+
+
+def test_compiles_without_edge_features_and_with_loops():
+    ours, theirs = twins(4, 3, heads=2)
+    torch.compiler.reset()
+    ours.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for nodes, edges in ((12, 40), (17, 61)):
+            graph = random_edges(nodes, edges)
+            assert_same(ours, theirs, lambda f, x, g=graph: f(x, g), torch.randn(nodes, 4))
+
+
 def test_pytorch_habits():
     ours, theirs = twins(4, 3, heads=2)
     x, edge_index = torch.randn(12, 4), random_edges(12, 40)

@@ -67,6 +67,7 @@ void bind(py::module_& module) {
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);
   def_kernel(module, "causal_conv_backward", &causal_conv_backward);
+  def_kernel(module, "edge_sets", &edge_sets);
   def_kernel(module, "attention_forward", &attention_forward);
   def_kernel(module, "attention_backward", &attention_backward);
 }

@@ -26,6 +26,15 @@ def fill_hops(search: HopSearch, members: Tensor, bitmaps: Tensor, threads: int,
 def fill_relations(
     search: HopSearch, members: Tensor, edge_type: Tensor | None, relations: Tensor, threads: int, /
 ) -> None: ...
+def edge_sets(
+    edge_index: Tensor,
+    num_nodes: int,
+    self_loops: bool,
+    counts: Tensor,
+    grouped: Record,
+    threads: int,
+    /,
+) -> bool: ...
 def attention_forward(
     problem: Record,
     z: Tensor,

@@ -9,6 +9,7 @@ from hopgt.adjacency import as_edge_index, is_sparse_matrix
 from hopgt.checks import Checks
 from hopgt.extras import needs_extra
 from hopgt.ops import edge_attention
+from hopgt.reference.edge_attention import replace_loops
 
 with needs_extra("hopgt.nn.GATv2Conv", "train"):
     import torch_geometric.nn as pyg
@@ -72,30 +73,42 @@ class GATv2Conv(pyg.GATv2Conv):
                 raise ValueError(check.message("edge_dim", "to be set for edge_attr", None))
             edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
             check.floats("edge_attr", edge_attr, [edge_index.size(1), "edge_dim"])
-        if self.add_self_loops:
-            sizes = x_source.size(0), x_target.size(0)
-            edge_index, edge_attr = self._with_loops(edge_index, edge_attr, *sizes)
+            if self.add_self_loops:
+                sizes = x_source.size(0), x_target.size(0)
+                edge_index, edge_attr = self._with_loops(edge_index, edge_attr, *sizes)
 
-        heads = self.heads, self.out_channels
-        k = self.lin_l(x_source).view(x_source.size(0), *heads)
+        att = self.att
+        k = self._project(self.lin_l, x_source, att.dtype)
         shared = self.share_weights and x_target is x_source
         out = edge_attention(
-            k if shared else self.lin_r(x_target).view(x_target.size(0), *heads),
+            k if shared else self._project(self.lin_r, x_target, att.dtype),
             k,
             k,
-            self.att.view(heads),
+            att.view(self.heads, self.out_channels),
             edge_index,
             **self._edge_embeddings(edge_attr),
+            self_loops=self.add_self_loops and edge_attr is None,
             negative_slope=self.negative_slope,
             dropout=self.dropout if self.training else 0.0,
         )
-        if out.dtype != self.att.dtype:
-            out = out.to(torch.promote_types(k.dtype, self.att.dtype))  # As PyG under autocast.
+        if out.dtype != att.dtype:
+            out = out.to(torch.promote_types(k.dtype, att.dtype))  # As PyG under autocast.
 
         out = out.flatten(1) if self.concat else out.mean(1)
         if self.res is not None:
             out = out + self.res(x_target)
-        return out if self.bias is None else out + self.bias
+        return out if (bias := self.bias) is None else out + bias
+
+    def _project(self, linear: torch.nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """[N, H, D]. Most CPUs emulate a float16 product, and the kernel would widen it again."""
+        if (
+            x.is_cpu
+            and torch.is_autocast_enabled("cpu")
+            and torch.get_autocast_dtype("cpu") == torch.float16
+        ):
+            with torch.autocast("cpu", enabled=False):
+                return self._project(linear, x.to(dtype), dtype)
+        return linear(x).view(x.size(0), self.heads, self.out_channels)
 
     def _edge_embeddings(self, edge_attr: Tensor | None) -> dict[str, Any]:
         """Leaves the product to the kernel, unless `lin_edge` is lazy, hooked or replaced."""
@@ -121,21 +134,15 @@ class GATv2Conv(pyg.GATv2Conv):
         )
 
     def _with_loops(
-        self, edge_index: Tensor, edge_attr: Tensor | None, num_sources: int, num_targets: int
-    ) -> tuple[Tensor, Tensor | None]:
+        self, edge_index: Tensor, edge_attr: Tensor, num_sources: int, num_targets: int
+    ) -> tuple[Tensor, Tensor]:
         """Replaces the given self-loops with one for each index that both sides have."""
-        kept = torch.ne(*edge_index.unbind())
-        if torch.compiler.is_compiling() or not kept.all():
-            positions = kept.nonzero().squeeze(1)
-            edge_index = edge_index.gather(1, positions.expand(2, -1))
-            edge_attr = None if edge_attr is None else edge_attr.index_select(0, positions)
-        nodes = torch.arange(min(num_sources, num_targets), device=edge_index.device)
-        if edge_attr is not None:
-            if not torch.compiler.is_compiling():
-                Checks("GATv2Conv").in_range("edge_index[1]", edge_index[1], num_targets)
-            # Over all destinations: PyG fails on an edge into one that has no loop.
-            fill = compute_loop_attr(
-                edge_index.long(), edge_attr, num_targets, False, self.fill_value
-            )
-            edge_attr = torch.cat([edge_attr, fill[: nodes.size(0)]])
-        return torch.cat([edge_index, nodes.expand(2, -1)], 1), edge_attr
+        loops = min(num_sources, num_targets)
+        edge_index, kept = replace_loops(edge_index, loops)
+        edge_attr = edge_attr if kept is None else edge_attr.index_select(0, kept)
+        given = edge_index.narrow(1, 0, edge_attr.size(0))
+        if not torch.compiler.is_compiling():
+            Checks("GATv2Conv").in_range("edge_index[1]", given[1], num_targets)
+        # Over all destinations: PyG fails on an edge into one that has no loop.
+        fill = compute_loop_attr(given, edge_attr, num_targets, False, self.fill_value)
+        return edge_index, torch.cat([edge_attr, fill[:loops]])

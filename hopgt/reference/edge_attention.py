@@ -18,10 +18,13 @@ def edge_attention(
     edge_emb: Tensor | None = None,
     edge_type: Tensor | None = None,
     edge_attr: Tensor | None = None,
+    self_loops: bool = False,
     negative_slope: float = 0.0,
     dropout: float = 0.0,
 ) -> Tensor:
     """See `hopgt.ops.edge_attention`."""
+    if self_loops:
+        edge_index, _ = replace_loops(edge_index, min(q.size(0), k.size(0)))
     member, row = edge_index.long()
     e = None if edge_emb is None else widen(edge_emb)
     if e is not None and edge_type is not None:
@@ -31,6 +34,16 @@ def edge_attention(
     seed = draw_seed(q.device) if dropout else None
     edge = torch.arange(len(row), device=row.device)
     return attend(q, k, v, att, member, row, e, negative_slope, dropout, seed, edge).to(v.dtype)
+
+
+def replace_loops(edge_index: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+    """Drops the self-loops and appends `count`. Also gives the kept columns, or None for all."""
+    kept, columns = torch.ne(*edge_index.unbind()), None
+    if torch.compiler.is_compiling() or not kept.all():
+        columns = kept.nonzero().squeeze(1)
+        edge_index = edge_index.gather(1, columns.expand(2, -1))
+    loops = torch.arange(count, device=edge_index.device).expand(2, -1)
+    return torch.cat([edge_index, loops], 1), columns
 
 
 def mix_rows(edge_emb: Tensor, edge_attr: Tensor) -> Tensor:

@@ -26,6 +26,12 @@ struct Attention {
   AttentionSettings settings;
 };
 
+// Makes each row's incoming edges a set, or returns false if an index is out of range. With
+// `self_loops` it first does what `replace_loops` of the reference does, and leaves zeros in the
+// end of `grouped` for the edges that were dropped.
+bool edge_sets(View edge_index, int64_t num_nodes, bool self_loops, View counts, InEdges grouped,
+               int threads);
+
 void attention_forward(const Attention& problem, View z, View softmax, int threads);
 
 // `grads` are contiguous and arrive uninitialised. Those of k and v may be one tensor.

@@ -1,7 +1,8 @@
 // With p the softmax weight of a pair and f its dropout factor,
 //   dv += p f dz,    dscore = p dz · (f v - z),    dx = dscore att leaky_relu'(x).
 // A part owns its rows of dq. For dk and dv, the parts pass the columns round: in each of as many
-// rounds as parts, each takes the columns of another owner. So no thread needs a copy of either.
+// rounds as parts, each takes the columns of another owner. Where there are about as many sets as
+// columns, and those are few enough, each part adds to copies instead.
 #include <optional>
 
 #include "cpu/attention/block_backward.h"
@@ -16,6 +17,14 @@ template <class T>
 void clear_share(const View& tensor, int64_t part, int64_t parts) {
   T* data = tensor.at<T>();
   std::fill(data + tensor.numel() * part / parts, data + tensor.numel() * (part + 1) / parts, T{0});
+}
+
+template <class T>
+void add_share(const View& from, const View& to, int64_t part, int64_t parts) {
+  const T* source = from.at<T>();
+  T* data = to.at<T>();
+  for (int64_t i = to.numel() * part / parts, end = to.numel() * (part + 1) / parts; i < end; ++i)
+    data[i] += source[i];
 }
 
 }  // namespace
@@ -36,12 +45,18 @@ void attention_backward(const Attention& problem, View z, View softmax, View dz,
       parts[part].emplace(problem, plan, part, saved, grads);
       for (const View& grad : outputs) clear_share<T>(grad, part, plan.parts());
     });
-    for (int round = 0; round < plan.parts(); ++round) {
+    for (int round = 0; round < (plan.copies_columns ? 1 : plan.parts()); ++round) {
       parallel_for(plan.parts(), threads, [&](int64_t part, int) {
-        visit_pairs<T, TileBackward, blocks::Backward>(problem, plan, part,
-                                                       (part + round) % plan.parts(), *parts[part]);
+        const int owner = plan.copies_columns ? kAnyOwner : (part + round) % plan.parts();
+        visit_pairs<T, TileBackward, blocks::Backward>(problem, plan, part, owner, *parts[part]);
       });
     }
+    parallel_for(plan.copies_columns ? plan.parts() : 0, threads, [&](int64_t share, int) {
+      for (int part = 1; part < plan.parts(); ++part) {
+        add_share<T>(parts[part]->all.k, grads.k, share, plan.parts());
+        add_share<T>(parts[part]->all.v, dv, share, plan.parts());
+      }
+    });
     for (auto& part : parts) part->merge();
   });
 }

@@ -59,7 +59,13 @@ class alignas(64) PartGradients {
         type_emb(all.type_emb),
         edge_table(problem.labels.edge_type || all.edge_attr ? all.edge_emb : View{}),
         borrowed_row_(part ? plan.cuts[part].set / plan.sets_per_row : -1),
-        borrowed_q_(all.att.numel()) {}
+        borrowed_q_(all.att.numel()) {
+    if (!part || !plan.copies_columns) return;
+    const bool shared = all.v.pointer == all.k.pointer;
+    columns_.grow(all.k.numel() + (shared ? 0 : all.v.numel()));
+    this->all.k.pointer = columns_.data();
+    this->all.v.pointer = columns_.data() + (shared ? 0 : all.k.numel());
+  }
 
   T* q(int64_t row, int64_t head = 0) {
     return row == borrowed_row_ ? borrowed_q_.data() + head * all.q.shape[2]
@@ -78,12 +84,13 @@ class alignas(64) PartGradients {
   }
 
   const Saved& saved;
-  const AttentionInputs& all;
+  AttentionInputs all;  // The outputs, but for k and v where this part has copies.
   SharedGradient<T> att, type_emb, edge_table;
 
  private:
   const int64_t borrowed_row_;  // An earlier part may have pairs of this row too.
   std::vector<T> borrowed_q_;
+  Buffer<T> columns_;
 };
 
 }  // namespace hopgt

@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kSetCost = 4;             // In pairs: the fixed work of a set.
 constexpr int64_t kMinPartWork = 1 << 17;   // Pairs times channels that are worth a thread.
 constexpr int64_t kMinSegmentMembers = 20;  // Below this, a stripe is too narrow for its bitmaps.
+constexpr int64_t kMostCopied = 1 << 24;    // Values in all the parts' copies of dk and dv.
 
 std::span<const int64_t> values(const View& view) {
   return {view.at<int64_t>(), static_cast<size_t>(view.numel())};
@@ -86,6 +87,10 @@ Plan::Plan(const Attention& problem, int threads)
     cuts.push_back({set, std::max<int64_t>(0, wanted - before - kSetCost)});
   }
   cuts.push_back({static_cast<int64_t>(counts.size()), 0});
+
+  // Passing the columns round makes every part visit each of its sets and lists once per owner.
+  const int64_t copied = (parts - 1) * (inputs.k.numel() + inputs.v.numel());
+  copies_columns = copied <= kMostCopied && 4 * num_nodes <= 8 * std::ssize(counts) + listed;
 
   const double density = bitmaps ? static_cast<double>(bitmap_pairs) / bitmaps / num_nodes : 1;
   while (stripe_shift < kMaxStripeShift && density * (1 << stripe_shift) < kMinSegmentMembers &&

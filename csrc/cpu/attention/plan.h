@@ -31,6 +31,7 @@ struct Plan {
   std::vector<Cut> cuts;  // Part p runs from cuts[p] to cuts[p + 1]; a hub may span several.
   int stripe_shift = 6;   // A stripe is also the block of columns that a bitmap tile covers.
   bool types_ascending = true;
+  bool copies_columns = false;      // Whether each part has gradients of k and v of its own.
   std::vector<uint8_t> block_rows;  // Whether each row may join blocks; empty if none may.
 };
 
