@@ -59,7 +59,7 @@ HOP_STUDY = {
     f"{hops} {kind}": paper(**settings, **({} if hops == 3 else {"hops": hops}))
     for hops in (1, 2, 3, 4)
     for kind, settings in (("exact", {}), ("sampled", {"max_per_hop": SAMPLE}))
-    if hops > 1 or not settings
+    if hops > 2 or not settings
 }
 TABLES = {
     "accuracy": Table(MODEL_ROWS, ("accuracy",)),
