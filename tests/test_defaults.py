@@ -14,7 +14,7 @@ from tests.support import real_graph
 
 def defaults_of(data, given=(), model=H2Gormer):
     task = Task.of(data, Graph.of(data, Schema.of(data), torch.device("cpu")))
-    chosen = graph_defaults(model, task, given)
+    chosen = graph_defaults(model, task, given, walks=True)
     assert {*chosen} <= {*ruled_settings(model)}
     return chosen
 
@@ -32,6 +32,17 @@ def test_a_featureless_type_with_more_nodes_than_labels_is_muted():
     del data["paper"].x, data["paper"].feature_names
     assert defaults_of(data)["mute"] == ["paper"]
     assert "mute" not in defaults_of(data, {"featureless"})
+
+
+def test_a_type_is_not_muted_where_no_walks_take_its_place():
+    data = generate_graph(600, 8000)
+    del data["paper"].x, data["paper"].feature_names
+    assert train(data, epochs=1).model.settings.mute == ("paper",)
+    without = [train(data, epochs=1, label_walks=0)]
+    data["author"].y = torch.randint_like(data["author"].y, 4)
+    without.append(train(data, epochs=1))
+    for run in without:
+        assert (run.model.settings.mute, run.model.settings.penalize_vectors) == ((), True)
 
 
 def test_featureless_targets_are_read_by_their_neighbours():

@@ -25,16 +25,18 @@ def preset_settings(model: str, name: str) -> dict[str, Any]:
 
 
 def ruled_settings(model: type[GraphModel]) -> Names:
-    """What `graph_defaults` may choose."""
+    """Those of `ANY_GRAPH`, and what `graph_defaults` may choose."""
     inputs = "mute", "featureless", "input_dropout", "input_l2", "penalize_vectors"
     return (*ANY_GRAPH, *inputs, *["hops", "token_gain"] * (model is H2Gormer))
 
 
-def graph_defaults(model: type[GraphModel], task: Task, given: Collection[str]) -> dict[str, Any]:
-    """Reads the graph and the training targets, and no label. `given` is what the caller set."""
-    chosen: dict[str, Any] = dict(ANY_GRAPH)
-    if "featureless" not in given:
-        chosen |= _inputs(task)
+def graph_defaults(
+    model: type[GraphModel], task: Task, given: Collection[str], walks: bool
+) -> dict[str, Any]:
+    """`given` is what the caller set, and `walks` whether the label walks found evidence."""
+    chosen = {} if "featureless" in given else _inputs(task)
+    if not walks and chosen.pop("mute", None):
+        chosen["penalize_vectors"] = True  # Only the vectors can then tell those nodes apart.
     if model is H2Gormer:
         chosen["token_gain"] = 0.1  # At full strength the tokens overfit before the encoder learns.
         if not {"hops", "max_per_hop"} & {*given}:

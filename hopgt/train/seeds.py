@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import asdict
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -13,7 +12,7 @@ from hopgt.train.feed import Feed
 from hopgt.train.metrics import score_logits
 from hopgt.train.run import SeedResult, best_of
 from hopgt.train.trainer import Trainer, TrainSettings
-from hopgt.train.walks import Blend, walk_evidence
+from hopgt.train.walks import Blend
 
 
 class Seeds:
@@ -22,20 +21,15 @@ class Seeds:
     def __init__(
         self,
         feed: Feed,
+        evidence: dict[str, Tensor],
         settings: TrainSettings,
         checkpoint: storage.Checkpoint | None,
         progress: bool,
     ) -> None:
-        self.feed, self.settings = feed, settings
+        self.feed, self.evidence, self.settings = feed, evidence, settings
         self.checkpoint, self.progress = checkpoint, progress
         self.results: list[SeedResult] = []
         self.kept_weights: dict[str, Tensor] = {}
-        task = feed.task
-        nodes = task.val.targets, task.test.targets
-        # Without a val split of its own, nothing could say how far to trust the walks.
-        steps = 0 if torch.equal(task.val.targets, task.train.targets) else settings.label_walks
-        evidence = walk_evidence(task.graph, task.train, len(task.classes), steps, torch.cat(nodes))
-        self.evidence = dict(zip(("val", "test"), evidence.split([*map(len, nodes)]), strict=True))
 
     def train_all(
         self, new_model: Callable[[int], GraphModel], saved: storage.Saved | None

@@ -15,12 +15,13 @@ from hopgt.extras import needs_extra
 from hopgt.models import MODELS, Graph, GraphModel, Schema
 from hopgt.models.parts import node_ids, read_parts
 from hopgt.train import ranks, storage
-from hopgt.train.defaults import graph_defaults, preset_settings
+from hopgt.train.defaults import ANY_GRAPH, graph_defaults, preset_settings
 from hopgt.train.feed import Feed
 from hopgt.train.run import KnownLabels, Run, best_of
 from hopgt.train.seeds import Seeds
 from hopgt.train.task import Split, Task, labelled_type, node_store
 from hopgt.train.trainer import TrainSettings, seeded
+from hopgt.train.walks import split_evidence
 
 
 def train(
@@ -68,8 +69,13 @@ def train(
         fingerprint = _fingerprint(data, task) if folder else None
         del data
         resumes_format_1 = bool(folder and not overwrite and storage.began_in_format_1(folder))
-        if not ranks.from_first(resumes_format_1) and preset is None:
-            settings = {**graph_defaults(model_type, task, settings), **settings}
+        by_graph = not ranks.from_first(resumes_format_1) and preset is None
+        if by_graph:
+            settings = {**ANY_GRAPH, **settings}
+        evidence = split_evidence(task, settings.get("label_walks", 0))
+        if by_graph:
+            walks = bool(evidence["val"].any())
+            settings = {**graph_defaults(model_type, task, settings, walks), **settings}
             chosen, training = _split_settings(model_type, settings)
 
         def ids_of(split: Split) -> list[str]:
@@ -88,12 +94,12 @@ def train(
             identity = {"model": model, **chosen, **asdict(training), "ranks": ranks.count()}
             checkpoint = storage.Checkpoint(folder, {**identity, "data": fingerprint})
             saved = checkpoint.read(overwrite)
-        seeds = Seeds(feed, training, checkpoint, progress and ranks.rank() == 0)
+        seeds = Seeds(feed, evidence, training, checkpoint, progress and ranks.rank() == 0)
         seeds.train_all(new_model, ranks.from_first(saved))
 
         feed.model.load_state_dict(seeds.kept_weights)
-        walks = best_of(seeds.results).blend.walks
-        known = (ids_of(task.train), task.train.y.tolist()) if walks else ([], [])
+        blend = best_of(seeds.results).blend
+        known = (ids_of(task.train), task.train.y.tolist()) if blend.walks else ([], [])
         run = Run(
             feed.model.eval(),
             training,
@@ -117,7 +123,7 @@ def train(
                 with needs_extra("plotting", "train"):
                     from hopgt.train.plots import draw  # Its libraries take seconds to import.
 
-                logits = run.blend(logits, seeds.evidence[split])
+                logits = blend(logits, evidence[split])
                 draw(folder, run, split, logits, embeddings, getattr(task, split).y)
     return run
 

@@ -15,7 +15,7 @@ from torch.nn.functional import one_hot
 from hopgt.models import Graph
 from hopgt.ops.sparse_rows import SparseRows
 from hopgt.train.metrics import calibrate, score_logits, summed_loss
-from hopgt.train.task import Split
+from hopgt.train.task import Split, Task
 
 FOLDS = 16
 ENOUGH_HIDDEN = 2048  # To fit a weight per walk; with many labels, a few folds give as many.
@@ -46,6 +46,15 @@ class Blend(NamedTuple):
 
     def __call__(self, logits: Tensor, evidence: Tensor) -> Tensor:
         return self.network * logits + self.walks * evidence
+
+
+def split_evidence(task: Task, steps: int) -> dict[str, Tensor]:
+    """`walk_evidence` from the train split, for the other two."""
+    if torch.equal(task.val.targets, task.train.targets):
+        steps = 0  # Without a val split of its own, nothing could say how far to trust the walks.
+    nodes = task.val.targets, task.test.targets
+    evidence = walk_evidence(task.graph, task.train, len(task.classes), steps, torch.cat(nodes))
+    return dict(zip(("val", "test"), evidence.split([*map(len, nodes)]), strict=True))
 
 
 def walk_evidence(graph: Graph, known: Split, classes: int, steps: int, nodes: Tensor) -> Tensor:
