@@ -88,8 +88,9 @@ def test_sizes_around_a_tile(float_device, nodes):
         {"nodes": 30_000, "rows": 1, "degree": 30},
         {"nodes": 9000, "rows": 40, "degree": 5, "hops": 4, "sorted_types": True},
         {"nodes": 5000, "rows": 5000, "degree": 1.5, "hops": 2},
+        {"nodes": 4000, "rows": 40, "degree": 14, "hops": 4, "sorted_types": True},
     ],
-    ids=["many bitmaps", "one row", "thin bitmaps", "lists"],
+    ids=["many bitmaps", "one row", "thin bitmaps", "lists", "few rows of blocks"],
 )
 def test_any_number_of_threads(threads, size):
     inputs, hops = make_case(shape=(2, 4, 4), **size)

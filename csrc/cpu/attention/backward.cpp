@@ -1,8 +1,7 @@
 // With p the softmax weight of a pair and f its dropout factor,
 //   dv += p f dz,    dscore = p dz · (f v - z),    dx = dscore att leaky_relu'(x).
-// A part owns its rows of dq. For dk and dv, the parts pass the columns round: in each of as many
-// rounds as parts, each takes the columns of another owner. Where there are about as many sets as
-// columns, and those are few enough, each part adds to copies instead.
+// Where parts own rows and have no copies of dk and dv, they pass the columns round: in each of as
+// many rounds as parts, each takes the columns of another owner.
 #include <optional>
 
 #include "cpu/attention/block_backward.h"
@@ -20,8 +19,9 @@ void clear_share(const View& tensor, int64_t part, int64_t parts) {
 }
 
 template <class T>
-void add_share(const View& from, const View& to, int64_t part, int64_t parts) {
-  const T* source = from.at<T>();
+void add_share(const View& copy, const View& to, int64_t part, int64_t parts) {
+  if (copy.pointer == to.pointer) return;
+  const T* source = copy.at<T>();
   T* data = to.at<T>();
   for (int64_t i = to.numel() * part / parts, end = to.numel() * (part + 1) / parts; i < end; ++i)
     data[i] += source[i];
@@ -45,16 +45,18 @@ void attention_backward(const Attention& problem, View z, View softmax, View dz,
       parts[part].emplace(problem, plan, part, saved, grads);
       for (const View& grad : outputs) clear_share<T>(grad, part, plan.parts());
     });
-    for (int round = 0; round < (plan.copies_columns ? 1 : plan.parts()); ++round) {
+    const bool in_turn = plan.split == Plan::Split::kRows;
+    for (int round = 0; round < (in_turn ? plan.parts() : 1); ++round) {
       parallel_for(plan.parts(), threads, [&](int64_t part, int) {
-        const int owner = plan.copies_columns ? kAnyOwner : (part + round) % plan.parts();
+        const int owner = in_turn ? (part + round) % plan.parts() : plan.fixed_owner(part);
         visit_pairs<T, TileBackward, blocks::Backward>(problem, plan, part, owner, *parts[part]);
       });
     }
-    parallel_for(plan.copies_columns ? plan.parts() : 0, threads, [&](int64_t share, int) {
-      for (int part = 1; part < plan.parts(); ++part) {
-        add_share<T>(parts[part]->all.k, grads.k, share, plan.parts());
-        add_share<T>(parts[part]->all.v, dv, share, plan.parts());
+    parallel_for(in_turn ? 0 : plan.parts(), threads, [&](int64_t share, int) {
+      for (const auto& part : parts) {
+        add_share<T>(part->all.q, grads.q, share, plan.parts());
+        add_share<T>(part->all.k, grads.k, share, plan.parts());
+        add_share<T>(part->all.v, dv, share, plan.parts());
       }
     });
     for (auto& part : parts) part->merge();

@@ -58,13 +58,19 @@ class alignas(64) PartGradients {
         att(all.att),
         type_emb(all.type_emb),
         edge_table(problem.labels.edge_type || all.edge_attr ? all.edge_emb : View{}),
-        borrowed_row_(part ? plan.cuts[part].set / plan.sets_per_row : -1),
+        borrowed_row_(part && plan.split != Plan::Split::kColumns
+                          ? plan.spans[part].from.set / plan.sets_per_row
+                          : -1),
         borrowed_q_(all.att.numel()) {
-    if (!part || !plan.copies_columns) return;
-    const bool shared = all.v.pointer == all.k.pointer;
-    columns_.grow(all.k.numel() + (shared ? 0 : all.v.numel()));
-    this->all.k.pointer = columns_.data();
-    this->all.v.pointer = columns_.data() + (shared ? 0 : all.k.numel());
+    if (part && plan.split == Plan::Split::kColumns) {
+      copies_.grow(all.q.numel());
+      this->all.q.pointer = copies_.data();
+    } else if (part && plan.split == Plan::Split::kRowsAndCopies) {
+      const bool shared = all.v.pointer == all.k.pointer;
+      copies_.grow(all.k.numel() + (shared ? 0 : all.v.numel()));
+      this->all.k.pointer = copies_.data();
+      this->all.v.pointer = copies_.data() + (shared ? 0 : all.k.numel());
+    }
   }
 
   T* q(int64_t row, int64_t head = 0) {
@@ -84,13 +90,13 @@ class alignas(64) PartGradients {
   }
 
   const Saved& saved;
-  AttentionInputs all;  // The outputs, but for k and v where this part has copies.
+  AttentionInputs all;  // The outputs, or this part's copies of them.
   SharedGradient<T> att, type_emb, edge_table;
 
  private:
   const int64_t borrowed_row_;  // An earlier part may have pairs of this row too.
   std::vector<T> borrowed_q_;
-  Buffer<T> columns_;
+  Buffer<T> copies_;
 };
 
 }  // namespace hopgt

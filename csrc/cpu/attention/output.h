@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/attention/chunks.h"
 #include "cpu/attention/plan.h"
 
 namespace hopgt {
@@ -38,11 +39,14 @@ class alignas(64) PartOutput {
         heads_(problem.inputs.v.shape[1]),
         width_(problem.inputs.v.shape[2]),
         all_{z.at<T>(), softmax.at<T>()},
-        borrowed_set_(plan.cuts[part].offset ? plan.cuts[part].set : -1),
+        borrowed_set_(plan.spans[part].from.offset ? plan.spans[part].from.set : -1),
         borrowed_(heads_ * (width_ + 2)),
-        cleared_(plan.cuts[part].set + (borrowed_set_ >= 0)),
-        end_(plan.cuts[part + 1].set + (plan.cuts[part + 1].offset > 0)),
-        first_(cleared_) {
+        cleared_(plan.spans[part].from.set + (borrowed_set_ >= 0)),
+        end_(plan.spans[part].to.set + (plan.spans[part].to.offset > 0)) {
+    if (part && plan.split == Plan::Split::kColumns) {
+      copy_.grow(z.numel() + softmax.numel());
+      all_ = {copy_.data(), copy_.data() + z.numel()};
+    }
     clear(state(borrowed_set_), 1);
   }
 
@@ -61,19 +65,17 @@ class alignas(64) PartOutput {
   }
 
   // Adds this part's share of a set that an earlier part began.
-  void merge() {
-    if (borrowed_set_ < 0) return;
-    const State<T> ours = state(borrowed_set_), theirs = shared_state(borrowed_set_);
-    for (int64_t head = 0; head < heads_; ++head) {
-      theirs.raise_highest(head, width_, ours.softmax[2 * head]);
-      ours.raise_highest(head, width_, theirs.softmax[2 * head]);
-      theirs.softmax[2 * head + 1] += ours.softmax[2 * head + 1];
-    }
-    for (int64_t i = 0; i < heads_ * width_; ++i) theirs.z[i] += ours.z[i];
+  void merge_borrowed() {
+    if (borrowed_set_ >= 0) merge(state(borrowed_set_), shared_state(borrowed_set_));
   }
 
-  void normalise() {
-    for (int64_t set = first_; set < end_; ++set) {
+  // These two are for the first part, whose states are the outputs, once all parts are done.
+  void merge_copy(const PartOutput& other, int64_t first, int64_t end) {
+    for (int64_t set = first; set < end; ++set) merge(other.shared_state(set), shared_state(set));
+  }
+
+  void normalise(int64_t first, int64_t end) {
+    for (int64_t set = first; set < end; ++set) {
       if (counts_[set] == 0) continue;
       const State<T> done = shared_state(set);
       for (int64_t head = 0; head < heads_; ++head) {
@@ -84,6 +86,15 @@ class alignas(64) PartOutput {
   }
 
  private:
+  void merge(State<T> from, State<T> into) const {
+    for (int64_t head = 0; head < heads_; ++head) {
+      into.raise_highest(head, width_, from.softmax[2 * head]);
+      from.raise_highest(head, width_, into.softmax[2 * head]);
+      into.softmax[2 * head + 1] += from.softmax[2 * head + 1];
+    }
+    for (int64_t i = 0; i < heads_ * width_; ++i) into.z[i] += from.z[i];
+  }
+
   State<T> shared_state(int64_t set) const {
     return {all_.z + set * heads_ * width_, all_.softmax + set * heads_ * 2};
   }
@@ -98,11 +109,12 @@ class alignas(64) PartOutput {
 
   const int64_t* counts_;
   const int64_t heads_, width_;
-  const State<T> all_;
+  State<T> all_;  // The outputs, or this part's copy of them.
   const int64_t borrowed_set_;
   std::vector<T> borrowed_;
   int64_t cleared_;
-  const int64_t end_, first_;  // The sets that begin in this part.
+  const int64_t end_;  // Of the sets that begin in this part.
+  Buffer<T> copy_;
 };
 
 }  // namespace hopgt

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kSetCost = 4;             // In pairs: the fixed work of a set.
 constexpr int64_t kMinPartWork = 1 << 17;   // Pairs times channels that are worth a thread.
 constexpr int64_t kMinSegmentMembers = 20;  // Below this, a stripe is too narrow for its bitmaps.
-constexpr int64_t kMostCopied = 1 << 24;    // Values in all the parts' copies of dk and dv.
+constexpr int64_t kMostCopied = 1 << 24;    // Values in the copies of all parts.
 
 std::span<const int64_t> values(const View& view) {
   return {view.at<int64_t>(), static_cast<size_t>(view.numel())};
@@ -44,6 +44,17 @@ std::vector<uint8_t> rows_with_small_queries(const AttentionInputs& inputs) {
   for (size_t row = 0; row < small.size(); ++row)
     small[row] = all_within(inputs.q.at<float>(row), inputs.att.numel(), room);
   return small;
+}
+
+std::vector<Plan::Span> equal_spans(std::span<const int64_t> counts, int64_t cost, int64_t parts) {
+  std::vector<Plan::Span> spans(parts);
+  for (int64_t part = 1, set = 0, before = 0; part < parts; ++part) {
+    const int64_t wanted = cost * part / parts;
+    while (before + counts[set] + kSetCost <= wanted) before += counts[set++] + kSetCost;
+    spans[part - 1].to = spans[part].from = {set, std::max<int64_t>(0, wanted - before - kSetCost)};
+  }
+  spans.back().to = {std::ssize(counts), 0};
+  return spans;
 }
 
 }  // namespace
@@ -80,23 +91,25 @@ Plan::Plan(const Attention& problem, int threads)
   const int64_t cost = pairs + kSetCost * static_cast<int64_t>(counts.size());
   const int64_t channels = inputs.k.shape[1] * (inputs.k.shape[2] + inputs.v.shape[2] + 16);
   const int64_t parts = std::clamp<int64_t>(cost * channels / kMinPartWork, 1, threads);
-  cuts.push_back({0, 0});
-  for (int64_t part = 1, set = 0, before = 0; part < parts; ++part) {
-    const int64_t wanted = cost * part / parts;
-    while (before + counts[set] + kSetCost <= wanted) before += counts[set++] + kSetCost;
-    cuts.push_back({set, std::max<int64_t>(0, wanted - before - kSetCost)});
-  }
-  cuts.push_back({static_cast<int64_t>(counts.size()), 0});
-
-  // Passing the columns round makes every part visit each of its sets and lists once per owner.
-  const int64_t copied = (parts - 1) * (inputs.k.numel() + inputs.v.numel());
-  copies_columns = copied <= kMostCopied && 4 * num_nodes <= 8 * std::ssize(counts) + listed;
-
   const double density = bitmaps ? static_cast<double>(bitmap_pairs) / bitmaps / num_nodes : 1;
   while (stripe_shift < kMaxStripeShift && density * (1 << stripe_shift) < kMinSegmentMembers &&
          num_nodes >> stripe_shift > 8 * parts) {
     ++stripe_shift;
   }
+
+  // Every part pays a fixed cost for each column that it visits, and for each set and list entry.
+  const int64_t num_sets = std::ssize(counts);
+  const auto fits = [&](int64_t values) { return (parts - 1) * values <= kMostCopied; };
+  if (parts > 1 && bitmap_pairs > 4 * parts * listed && 2 * num_sets + listed / 8 <= num_nodes &&
+      num_nodes >> stripe_shift >= 8 * parts && fits(num_sets * channels)) {
+    split = Split::kColumns;
+    spans.assign(parts, {{0, 0}, {num_sets, 0}});
+  } else {
+    if (4 * num_nodes <= 8 * num_sets + listed && fits(inputs.k.numel() + inputs.v.numel()))
+      split = Split::kRowsAndCopies;
+    spans = equal_spans(counts, cost, parts);
+  }
+
   if (bitmaps && inputs.q.dtype == DType::kFloat32 && settings.negative_slope >= 0 &&
       settings.negative_slope <= 1) {
     block_rows = rows_with_small_queries(inputs);

@@ -7,10 +7,24 @@
 
 namespace hopgt {
 
+constexpr int kAnyOwner = -1;
+
 struct Plan {
   // A place in the sets, taken in order: after `offset` members of `set`.
   struct Cut {
     int64_t set, offset;
+  };
+
+  // The pairs of one part, or with kColumns those of them whose members it owns.
+  struct Span {
+    Cut from, to;
+  };
+
+  // What a part owns. For the rest it adds to a copy, or waits for its turn.
+  enum class Split {
+    kRows,           // In backward, the parts pass the columns round.
+    kRowsAndCopies,  // Each part but the first has copies of dk and dv.
+    kColumns,        // Each part but the first has copies of z and dq.
   };
 
   // Throws if the sets or labels point outside their tensors.
@@ -19,7 +33,7 @@ struct Plan {
   // Rows with inf or NaN in their part of a [T, S, H, Dv] would pass it on to non-members.
   void keep_out_of_blocks(const View& by_set);
 
-  int parts() const { return static_cast<int>(cuts.size()) - 1; }
+  int parts() const { return static_cast<int>(spans.size()); }
 
   // Columns are dealt out in stripes, by a low-discrepancy sequence that evens out any node order.
   int owner(int64_t node) const {
@@ -27,11 +41,14 @@ struct Plan {
     return static_cast<int>(uint64_t{stripe * 0x9E3779B1u} * parts() >> 32);
   }
 
+  // Whose columns a part takes, unless they are passed round.
+  int fixed_owner(int part) const { return split == Split::kColumns ? part : kAnyOwner; }
+
   int64_t num_nodes, sets_per_row, direct_set;
-  std::vector<Cut> cuts;  // Part p runs from cuts[p] to cuts[p + 1]; a hub may span several.
-  int stripe_shift = 6;   // A stripe is also the block of columns that a bitmap tile covers.
+  Split split = Split::kRows;
+  std::vector<Span> spans;  // One for each part; a hub may reach into several.
+  int stripe_shift = 6;     // A stripe is also the block of columns that a bitmap tile covers.
   bool types_ascending = true;
-  bool copies_columns = false;      // Whether each part has gradients of k and v of its own.
   std::vector<uint8_t> block_rows;  // Whether each row may join blocks; empty if none may.
 };
 

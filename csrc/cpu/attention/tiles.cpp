@@ -322,7 +322,8 @@ class Tiler {
 void visit_pairs(const Attention& problem, const Plan& plan, int part, int owner,
                  const Visitor& visit) {
   [[maybe_unused]] const simd::FlushSubnormals flush;
-  std::make_unique<Tiler>(problem, plan, owner, visit)->run(plan.cuts[part], plan.cuts[part + 1]);
+  std::make_unique<Tiler>(problem, plan, owner, visit)
+      ->run(plan.spans[part].from, plan.spans[part].to);
 }
 
 }  // namespace hopgt

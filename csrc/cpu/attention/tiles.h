@@ -58,8 +58,6 @@ struct Visitor {
   std::function<bool(const Block&)> block;  // On false, the block's pairs come as tiles.
 };
 
-constexpr int kAnyOwner = -1;
-
 // Visits the pairs of one part of the plan whose members belong to `owner`.
 void visit_pairs(const Attention& problem, const Plan& plan, int part, int owner,
                  const Visitor& visit);
