@@ -86,5 +86,25 @@ def test_no_module_links_torch():
 
 
 def test_import_loads_neither_triton_nor_pyg():
-    code = "import hopgt, sys; print(*{'triton', 'torch_geometric'} & set(sys.modules))"
+    code = (
+        "import hopgt, sys, torch; hopgt.hop_partition(hopgt.knn_graph(torch.eye(3), 1), 1); "
+        "print(*{'triton', 'torch_geometric', 'torch._dynamo'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+@pytest.mark.parametrize("has_strategies", [True, False])
+def test_compiling_leaves_an_eager_function_and_its_callees_alone(monkeypatch, has_strategies):
+    if not has_strategies:
+        monkeypatch.delattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+    traced = []
+
+    def callee(x):
+        traced.append(torch.compiler.is_compiling())
+        return x.cos()
+
+    operator = backend.eager(lambda x: callee(x.sin()))
+    torch.compiler.reset()
+    x = torch.ones(2)
+    assert torch.equal(torch.compile(lambda: operator(x + 0) + 0, backend="eager")(), x.sin().cos())
+    assert traced == [False]

@@ -1,3 +1,4 @@
+import pickle
 import sys
 from unittest.mock import Mock
 
@@ -11,6 +12,7 @@ from scipy.sparse.csgraph import dijkstra
 
 import hopgt
 from hopgt import hop_partition
+from hopgt.ops.hop_partition_shortcut import shortcut
 from tests import graphs
 
 PATH = torch.tensor([[0, 1], [1, 2]])
@@ -119,6 +121,69 @@ def test_few_targets_in_a_large_graph(threads, num_targets):
     assert_equals_reference("cpu", edge_index, 2, targets=torch.arange(num_targets), **options)
 
 
+def test_a_frontier_of_thousands_among_a_million_nodes(instruction_set):
+    """The first scans fold their marks, and the last one does not."""
+    edge_index = with_a_hub(10**6, torch.arange(5000) * 199)[:, :300_000]
+    hub = torch.stack([torch.arange(5000) * 199, torch.full([5000], 7)])
+    edge_index = torch.cat([edge_index, hub, torch.tensor([[7], [999_999]])], 1)
+    assert_equals_reference("cpu", edge_index, 3, targets=torch.tensor([999_999, 131_079]))
+
+
+def cliques_among_molecules():
+    edge_index = graphs.molecules(12)
+    return torch.cat([edge_index, 100 + graphs.random_edges(50, 1500)], 1)
+
+
+# See `PatchSearch`. The last two do not fit patches everywhere, or at all.
+LOCAL_GRAPHS = {
+    "grid": lambda: (graphs.grid(17), 3),
+    "shuffled grid": lambda: (torch.randperm(400)[graphs.grid(20)], 2),
+    "molecules, to their ends": lambda: (graphs.molecules(8), 30),
+    "a dense part": lambda: (cliques_among_molecules(), 3),
+    "a long path": lambda: (torch.arange(8).unfold(0, 7, 1), 257),
+}
+
+
+@pytest.mark.parametrize("max_per_hop", [None, 3])
+@pytest.mark.parametrize("name", LOCAL_GRAPHS)
+def test_targets_searched_in_patches(instruction_set, name, max_per_hop):
+    assert_equals_reference("cpu", *LOCAL_GRAPHS[name](), max_per_hop=max_per_hop)
+
+
+@pytest.mark.slow
+def test_patches_that_are_too_many_to_keep():
+    """A ring's sets are known, and its repeated edges make each patch large."""
+    node, targets = torch.arange(300), torch.arange(64).repeat(1500)
+    hops = hop_partition(torch.stack([(node + 1) % 300, node]).repeat(1, 600), 2, targets=targets)
+    for hop in range(3):
+        assert torch.equal(hops.edge_index(hop)[0], targets + hop)
+
+
+@pytest.mark.parametrize("max_per_hop", [None, 4])
+def test_one_hop_with_repeats_loops_and_rows_of_every_length(instruction_set, max_per_hop):
+    destination = torch.arange(300).repeat_interleave(torch.arange(300) % 20)
+    source = (destination + torch.randint(-6, 7, destination.shape)) % 300
+    assert_equals_reference("cpu", torch.stack([source, destination]), 1, max_per_hop=max_per_hop)
+
+
+@given(
+    sizes=st.tuples(st.integers(1, 140), st.integers(0, 400), st.integers(0, 4)),
+    num_targets=st.sampled_from([None, 0, 1, 70]),
+    spare_nodes=st.sampled_from([None, 0, 3]),
+)
+def test_the_shortcut_for_small_graphs(instruction_set, sizes, num_targets, spare_nodes):
+    num_nodes, num_edges, num_hops = sizes
+    torch.manual_seed(num_edges)
+    edge_index = graphs.random_edges(num_nodes, num_edges)
+    targets = None if num_targets is None else torch.randint(num_nodes, [num_targets])
+    num_nodes = None if spare_nodes is None else num_nodes + spare_nodes
+    hops = shortcut(edge_index, num_hops, num_nodes, targets)
+    expected = hopgt.reference.hop_partition(
+        edge_index, num_hops, num_nodes=num_nodes, targets=targets
+    )
+    assert_same_hops(pickle.loads(pickle.dumps(hops)), expected)
+
+
 @pytest.mark.parametrize(("bad", "message"), [(-1, "got -1"), (9, r"\[0, 9\), got 9")])
 @pytest.mark.parametrize("place", [0, 2**16 - 1, 2**16, -1])
 def test_one_bad_index_among_many(instruction_set, place, bad, message):
@@ -219,7 +284,7 @@ def test_a_partition_of_terabytes_is_refused_but_its_sample_is_not():
 
 
 def test_the_threads_workspaces_fit_in_memory(monkeypatch, threads):
-    """However small the result, each thread may need 248 bytes a node."""
+    """However small the result, each thread may need 250 bytes a node."""
     monkeypatch.setattr(sys.modules["hopgt.ops.hop_partition"], "memory_limit", lambda _: 10**6)
     kernels = Mock(wraps=hopgt._native.cpu)
     monkeypatch.setattr(hopgt._native, "cpu", kernels)

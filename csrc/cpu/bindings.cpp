@@ -4,6 +4,7 @@
 #include "cpu/causal_conv/causal_conv.h"
 #include "cpu/group_edges/group_edges.h"
 #include "cpu/hop_partition/hop_partition.h"
+#include "cpu/hop_partition/shortcut.h"
 #include "cpu/knn/knn.h"
 #include "cpu/parallel.h"
 #include "cpu/selective_scan/selective_scan.h"
@@ -60,6 +61,7 @@ void bind(py::module_& module) {
   def_kernel(module, "count_hops", &count_hops);
   def_kernel(module, "fill_hops", &fill_hops);
   def_kernel(module, "fill_relations", &fill_relations);
+  module.def("partition_small_graph", &partition_small_graph);
   def_kernel(module, "knn", &knn::search);
   def_kernel(module, "knn_count_edges", &knn::count_edges);
   def_kernel(module, "knn_sorted", &knn::search_sorted);

@@ -30,6 +30,17 @@ HOPGT_INLINE unsigned at_most(V a, V b) {
 #endif
 }
 
+// Bit i says whether lane i is negative.
+HOPGT_INLINE unsigned negative(Ints values) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)values);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)values);
+#else
+  return at_most(values, splat<Ints>(-1));
+#endif
+}
+
 // For each set of lanes, the 32-bit words that they hold, a byte each.
 template <int Lanes>
 inline constexpr auto kChosenWords = [] {

@@ -1,3 +1,4 @@
+from numpy import ndarray
 from torch import Tensor
 
 # Records are tuples in the order of the C++ struct's fields.
@@ -35,6 +36,9 @@ def edge_sets(
     threads: int,
     /,
 ) -> bool: ...
+def partition_small_graph(
+    edge_index: Tensor, num_hops: int, num_nodes: int, targets: Tensor | None, /
+) -> tuple[tuple[ndarray, ...], int] | None: ...
 def attention_forward(
     problem: Record,
     z: Tensor,

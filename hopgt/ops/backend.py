@@ -32,8 +32,15 @@ _choice = _Choice()
 
 
 def eager(function: Function) -> Function:
-    """`torch.compiler.disable`, without importing the compiler, and Triton, before a call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """`torch.compiler.disable`, without a wrapper, and without a second to import the compiler."""
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:  # Those names are private, and a later torch may drop them.
+        return torch.compiler.disable(function)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 def _constant(function: Function) -> Function:
@@ -52,6 +59,18 @@ def use_backend(backend: Backend) -> Iterator[None]:
         yield
     finally:
         _choice.forced = previous
+
+
+def is_plain(value: Any, dtype: torch.dtype, rank: int) -> bool:
+    """Whether `value` is a contiguous CPU tensor of no subclass, as the shortcuts need."""
+    return (
+        type(value) is torch.Tensor
+        and value.dtype is dtype
+        and value.is_cpu
+        and value.layout is torch.strided
+        and value.ndim == rank
+        and value.is_contiguous()
+    )
 
 
 def searches_in_cpp(tensor: torch.Tensor) -> bool:

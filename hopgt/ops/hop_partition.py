@@ -11,12 +11,13 @@ from hopgt.checks import Checks
 from hopgt.hops import Hops
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu
-from hopgt.ops.backend import backend_for, eager, searches_in_cpp
+from hopgt.ops.backend import backend_for, eager, is_plain, searches_in_cpp
 from hopgt.ops.hop_partition_cuda import CudaSearch
+from hopgt.ops.hop_partition_shortcut import shortcut
 from hopgt.reference.random import draw_seed
 
 _PROBE_TARGETS = 512
-_WORKSPACE_BYTES = 248  # At most, for each node and each thread of the C++ search.
+_WORKSPACE_BYTES = 250  # At most, for each node and each thread of the C++ search.
 _SURELY_FITS = 2**16  # Bytes. Asking for the limit would take longer than to fill them.
 _CPU = torch.device("cpu")
 
@@ -46,6 +47,9 @@ def hop_partition(
         max_per_hop: keeps a uniform sample of at most this many nodes of each set.
         generator: seeds that sample.
     """
+    is_bare = node_type is None and edge_type is None and max_per_hop is None and generator is None
+    if is_bare and (small := shortcut(edge_index, num_hops, num_nodes, targets)) is not None:
+        return small
     check = Checks("hop_partition")
     edge_index, stated_nodes = as_edge_index(edge_index)
     check.indices("edge_index", edge_index, [2, "E"])
@@ -153,8 +157,7 @@ class _CpuSearch:
 
 def _in_range(check: Checks, name: str, ids: Tensor, limit: int | None) -> int:
     """`check.in_range`, in a fraction of its time for the usual tensor."""
-    is_plain = type(ids) is Tensor and ids.dtype is torch.int64 and ids.is_contiguous()
-    if is_plain and searches_in_cpp(ids):
+    if is_plain(ids, torch.int64, ids.ndim) and searches_in_cpp(ids):
         lowest, highest = _native.cpu.index_bounds(ids, torch.get_num_threads())
         if lowest >= 0 and (limit is None or highest < limit):
             return highest + 1

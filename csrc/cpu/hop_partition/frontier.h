@@ -45,42 +45,32 @@ HOPGT_INLINE void for_each_pair(const Frontier<Words>& frontier, Pair pair) {
   }
 }
 
-// Adds each target's number of nodes to `sizes`. A vector of byte counters takes a word at once.
-template <int Words>
-void count_pairs(const Frontier<Words>& frontier, int32_t* sizes) {
+// Adds to `sizes[b]` how many of `size` words have bit b. A vector of bytes counts a word at once.
+HOPGT_INLINE void count_bits(int64_t size, auto word_at, int32_t* sizes) {
   using Bytes = simd::Vec<uint64_t>;
   constexpr int kLanes = simd::kLanes<uint64_t>, kVectors = 8 / kLanes;
-  for (size_t first = 0; first < frontier.nodes.size(); first += 255) {
-    const auto nodes =
-        frontier.nodes.subspan(first, std::min<size_t>(255, frontier.nodes.size() - first));
-    for (int word = 0; word < Words; ++word) {
-      Bytes counters[kVectors] = {};  // Byte b of lane l counts bit 8 b + l.
-      for (const int32_t node : nodes) {
-        const Bytes bits = simd::splat<Bytes>(frontier.reached_by[node][word]);
-        for (int i = 0; i < kVectors; ++i)
-          counters[i] += bits >> (simd::iota<Bytes>() + i * kLanes) & 0x0101010101010101;
-      }
-      uint8_t bytes[8][8];
-      std::memcpy(bytes, counters, sizeof bytes);
-      for (int bit = 0; bit < 64; ++bit) sizes[64 * word + bit] += bytes[bit % 8][bit / 8];
+  for (int64_t first = 0; first < size; first += 255) {
+    Bytes counters[kVectors] = {};  // Byte b of lane l counts bit 8 b + l.
+    for (int64_t index = first, end = std::min(size, first + 255); index < end; ++index) {
+      const Bytes bits = simd::splat<Bytes>(word_at(index));
+      for (int i = 0; i < kVectors; ++i)
+        counters[i] += bits >> (simd::iota<Bytes>() + i * kLanes) & 0x0101010101010101;
     }
+    uint8_t bytes[8][8];
+    std::memcpy(bytes, counters, sizeof bytes);
+    for (int bit = 0; bit < 64; ++bit) sizes[bit] += bytes[bit % 8][bit / 8];
   }
 }
 
-// A frontier of at most 64 targets, with one word for each of its nodes only.
-struct PackedFrontier {
-  std::span<const int64_t> rows;
-  int64_t hop;
-  std::span<const int32_t> nodes;
-  const uint64_t* reached_by;
-};
-
-template <class Pair>
-HOPGT_INLINE void for_each_pair(const PackedFrontier& frontier, Pair pair) {
-  for (size_t index = 0; index < frontier.nodes.size(); ++index) {
-    const int32_t node = frontier.nodes[index];
-    for (uint64_t bits = frontier.reached_by[index]; bits; bits &= bits - 1)
-      pair(std::countr_zero(bits), node);
+// Adds each target's number of nodes to `sizes`.
+template <int Words>
+void count_pairs(const Frontier<Words>& frontier, int32_t* sizes) {
+  for (size_t first = 0; first < frontier.nodes.size(); first += 255) {  // These stay in the cache.
+    const auto nodes = frontier.nodes.subspan(first);
+    for (int word = 0; word < Words; ++word) {
+      const auto word_at = [&](int64_t index) { return frontier.reached_by[nodes[index]][word]; };
+      count_bits(std::min<size_t>(255, nodes.size()), word_at, sizes + 64 * word);
+    }
   }
 }
 

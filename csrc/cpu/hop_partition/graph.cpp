@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/group_edges/group_edges.h"
+#include "cpu/hop_partition/edge_scan.h"
 #include "cpu/parallel.h"
 
 namespace hopgt {
@@ -12,7 +13,7 @@ namespace {
 
 // A pass that reads the edges in order is several times faster than grouping them.
 bool may_reach_little(int64_t edges, int64_t num_nodes, int64_t targets, int64_t num_hops) {
-  if (edges < 4096 || num_hops > 6) return false;
+  if (edges < 512 || num_hops > 6) return false;
   const double degree = std::max(1.0, 1.0 * edges / num_nodes);
   return 8 * targets * std::pow(degree, num_hops - 1) < num_nodes;
 }
@@ -22,41 +23,27 @@ std::optional<std::vector<int64_t>> reached_edges(const View& edge_index, int64_
                                                   const View& targets, int64_t num_hops,
                                                   int threads) {
   constexpr int64_t kRun = 1 << 16;
-  const int64_t edges = edge_index.shape[1], step = edge_index.stride[1];
-  std::vector<uint64_t> seen(ceil_div<int64_t>(num_nodes, 64)), frontier(seen.size());
-  int64_t frontier_size = 0;
+  const int64_t edges = edge_index.shape[1];
+  std::vector<bool> seen(num_nodes);
+  std::vector<int64_t> frontier, reached;
   const auto reach = [&](int64_t node) {
-    const uint64_t fresh = uint64_t{1} << (node & 63) & ~seen[node >> 6];
-    seen[node >> 6] |= fresh;
-    frontier[node >> 6] |= fresh;
-    frontier_size += fresh != 0;
+    if (!seen[node]) frontier.push_back(node);
+    seen[node] = true;
   };
   for (int64_t row = 0; row < targets.shape[0]; ++row) reach(*targets.at<int64_t>(row));
-  std::vector<int64_t> reached;
-  for (int64_t hop = 0; hop < num_hops && frontier_size > 0; ++hop) {
-    if (frontier_size * 4 > num_nodes) return {};
+  for (int64_t hop = 0; hop < num_hops && !frontier.empty(); ++hop) {
+    if (std::ssize(frontier) * 4 > num_nodes) return {};
+    const EdgeScan scan(edge_index, num_nodes, frontier);
     std::vector<std::vector<int64_t>> found(ceil_div(edges, kRun));
     parallel_for(std::ssize(found), threads, [&](int64_t run, int) {
-      const int64_t* const destinations = edge_index.at<int64_t>(1);
-      const uint64_t* const words = frontier.data();
-      const int64_t end = std::min(edges, (run + 1) * kRun);
-      for (int64_t first = run * kRun; first < end; first += 1024) {
-        int64_t hits[1024], count = 0;
-#pragma GCC unroll 4
-        for (int64_t edge = first, last = std::min(end, first + 1024); edge < last; ++edge) {
-          const int64_t node = destinations[edge * step];
-          hits[count] = edge;
-          count += words[node >> 6] >> (node & 63) & 1;
-        }
-        found[run].insert(found[run].end(), hits, hits + count);
-      }
+      found[run] = scan.find(run * kRun, std::min(edges, (run + 1) * kRun));
     });
     const size_t before = reached.size();
     for (const std::vector<int64_t>& hits : found) {
       reached.insert(reached.end(), hits.begin(), hits.end());
       if (std::ssize(reached) * 4 > edges) return {};
     }
-    std::ranges::fill(frontier, frontier_size = 0);
+    frontier.clear();
     for (size_t i = before; i < reached.size() && hop + 1 < num_hops; ++i) {
       reach(*edge_index.at<int64_t>(0, reached[i]));
     }
@@ -92,6 +79,7 @@ HopGraph::HopGraph(View edge_index, int64_t num_nodes, View targets, int64_t num
   }
   std::vector<int64_t> ends;
   if (reached) {
+    ends.reserve(2 * reached->size());
     for (const int end : {0, 1}) {
       for (const int64_t edge : *reached) ends.push_back(*edge_index.at<int64_t>(end, edge));
     }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "cpu/hop_partition/fill.h"
+#include "cpu/hop_partition/first_hop.h"
 #include "cpu/hop_partition/lone_search.h"
 #include "cpu/hop_partition/order.h"
 #include "cpu/pages.h"
@@ -11,7 +12,7 @@
 namespace hopgt {
 namespace {
 
-constexpr int64_t kMaxTrailNodes = 1 << 24;  // About 200 MB.
+constexpr int64_t kMostPatchBytes = 200'000'000;
 constexpr int64_t kFewTargets = 4, kUnlimited = INT64_MAX / 2;
 
 // A lone search that follows more edges than this costs more than its share of a joint one.
@@ -21,7 +22,7 @@ int64_t edges_per_row(const InEdges& graph) { return graph.num_rows() / 8; }
 // vector once they overlap, so it widens when it sees overlap.
 class alignas(64) Searcher {
  public:
-  // Calls visit(frontier) for one task of `trail`. Narrow frontiers are always ordered.
+  // Calls visit(frontier) for one task of `trail`. `ordered` asks for ascending nodes.
   void run(const InEdges& graph, const View& targets, const Trail& trail, int64_t task,
            int64_t num_hops, bool ordered, auto visit) {
     const int64_t* ids = targets.at<int64_t>();
@@ -29,7 +30,7 @@ class alignas(64) Searcher {
     while (!rows.empty() && !(overlapping_ && rows.size() > 64)) {
       if (!narrow_) narrow_.emplace(graph);
       const size_t count = std::min<size_t>(64, rows.size());
-      narrow_->run(ids, rows.first(count), num_hops, true, [&](const auto& frontier) {
+      narrow_->run(ids, rows.first(count), num_hops, ordered, [&](const auto& frontier) {
         overlapping_ |= is_dense(frontier, graph.num_rows());
         visit(frontier);
       });
@@ -44,10 +45,13 @@ class alignas(64) Searcher {
     });
   }
 
+  bool saw_overlap() const { return overlapping_; }
   LoneSearch& alone(const InEdges& graph) { return alone_ ? *alone_ : alone_.emplace(graph); }
+  PatchSearch& local(const InEdges& graph) { return local_ ? *local_ : local_.emplace(graph); }
 
  private:
   std::optional<LoneSearch> alone_;
+  std::optional<PatchSearch> local_;
   std::optional<Search<1>> narrow_;
   std::optional<WideSearch> wide_;
   bool overlapping_ = false;
@@ -69,16 +73,6 @@ void count_members(const Frontier<Words>& frontier, int64_t num_nodes, int64_t k
   }
 }
 
-void record(const Frontier<1>& frontier, const Trail& trail, Trail::Task& task) {
-  const int64_t size = std::ssize(frontier.nodes);
-  task.steps.push_back(
-      {frontier.rows.data() - trail.rows.data(), std::ssize(frontier.rows), frontier.hop, size});
-  task.nodes.insert(task.nodes.end(), frontier.nodes.begin(), frontier.nodes.end());
-  task.reached_by.resize(task.nodes.size());
-  uint64_t* out = task.reached_by.data() + task.nodes.size() - size;
-  for (const int32_t node : frontier.nodes) *out++ = frontier.reached_by[node][0];
-}
-
 // Whether targets are better searched one at a time. Together they gain where they reach the same
 // nodes at the same hop: in much of the graph, or where paths cross, as on a grid or in molecules.
 bool share_little(const InEdges& graph, const View& targets, int64_t num_hops, Searcher& searcher) {
@@ -97,15 +91,37 @@ bool share_little(const InEdges& graph, const View& targets, int64_t num_hops, S
 
 // Gives up when the rows turn out to reach too much.
 bool count_alone(const HopSearch& search, std::span<const int64_t> rows, LoneSearch& alone) {
-  const int64_t allowance = edges_per_row(search.graph.edges());
+  const InEdges graph = search.graph.edges();
+  const int64_t allowance = edges_per_row(graph);
   int64_t budget = search.targets.shape[0] <= kFewTargets ? kUnlimited : 8 * allowance;
   for (const int64_t row : rows) {
     int64_t* const counts = search.counts.at<int64_t>(row);
-    alone.run(*search.targets.at<int64_t>(row), search.num_hops, budget += allowance,
+    const int64_t target = *search.targets.at<int64_t>(row);
+    if (search.num_hops == 1) {
+      if (const FirstHop sources(graph, target); sources.fits(search.keep)) {
+        counts[0] = 1, counts[1] = sources.size();
+        continue;
+      }
+    }
+    alone.run(target, search.num_hops, budget += allowance,
               [&](int64_t hop, std::span<int32_t> nodes) {
                 counts[hop] = std::min(std::ssize(nodes), search.keep);
               });
     if (budget < 0) return false;
+  }
+  return true;
+}
+
+// Gives false if some 64 rows reach too much.
+bool cut_patches(const HopSearch& search, std::span<const int64_t> rows, PatchSearch& local,
+                 std::vector<Patch>& patches) {
+  patches.resize(ceil_div<size_t>(rows.size(), Patch::kTargets));
+  for (Patch& patch : patches) {
+    const size_t count = std::min<size_t>(Patch::kTargets, rows.size());
+    if (!local.cut_out(search.targets.at<int64_t>(), rows.first(count), search.num_hops, patch)) {
+      return false;
+    }
+    rows = rows.subspan(count);
   }
   return true;
 }
@@ -156,26 +172,28 @@ std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View cou
   std::vector<Searcher> searchers(threads);
   const bool tries_alone = share_little(graph, targets, search.num_hops, searchers[0]);
   trail.rows = tries_alone ? rows_in_order(rows) : rows_by_locality(graph, targets);
-  std::atomic<int64_t> recorded = 0;
+  std::atomic<int64_t> patch_bytes = 0;
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
-    if (tries_alone && count_alone(search, trail.rows_of(index), searchers[thread].alone(graph))) {
-      trail.tasks[index].alone = true;
-      return;
-    }
-    Trail::Task task;
-    const auto visit = [&]<int Words>(const Frontier<Words>& frontier) {
-      count_members(frontier, num_nodes, search.keep, counts);
-      if constexpr (Words == 1) {
-        const int64_t size = recorded + std::ssize(task.nodes) + std::ssize(frontier.nodes);
-        if (task.complete && size < kMaxTrailNodes && !is_dense(frontier, num_nodes))
-          return record(frontier, trail, task);
+    Searcher& searcher = searchers[thread];
+    Trail::Task& task = trail.tasks[index];
+    const std::span<const int64_t> own = trail.rows_of(index);
+    const bool tries_patches = !tries_alone && !searcher.saw_overlap();
+    std::vector<Patch> patches;
+    if (tries_alone && count_alone(search, own, searcher.alone(graph))) {
+      task.route = Trail::Route::kAlone;
+    } else if (tries_patches && cut_patches(search, own, searcher.local(graph), patches)) {
+      task.route = Trail::Route::kInPatches;
+      int64_t nbytes = 0;
+      for (const Patch& patch : patches) {
+        searcher.local(graph).count(patch, search.keep, counts);
+        nbytes += patch.nbytes();
       }
-      task = {};
-      task.complete = false;
-    };
-    searchers[thread].run(graph, targets, trail, index, search.num_hops, false, visit);
-    recorded += task.nodes.capacity();
-    trail.tasks[index] = std::move(task);
+      if ((patch_bytes += nbytes) <= kMostPatchBytes) task.patches = std::move(patches);
+    } else {
+      searcher.run(graph, targets, trail, index, search.num_hops, false, [&](const auto& frontier) {
+        count_members(frontier, num_nodes, search.keep, counts);
+      });
+    }
   });
   return lay_out(counts, starts, num_nodes);
 }
@@ -195,24 +213,34 @@ void fill_hops(const HopSearch& search, View members, View bitmaps, int threads)
   }
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
     Filler& filler = fillers[thread];
-    const auto fill = [&](const auto& frontier) { filler.fill(frontier); };
+    Searcher& searcher = searchers[thread];
     const Trail::Task& task = trail.tasks[index];
-    if (task.alone) {
+    if (task.route == Trail::Route::kAlone) {
       for (const int64_t row : trail.rows_of(index)) {
+        const int64_t target = *search.targets.at<int64_t>(row);
+        if (search.num_hops == 1) {
+          if (const FirstHop sources(graph, target); sources.fits(search.keep)) {
+            int32_t* const list = members.at<int32_t>(*search.starts.at<int64_t>(row));
+            list[0] = static_cast<int32_t>(target);
+            sources.write(list + 1);
+            continue;
+          }
+        }
         int64_t budget = kUnlimited;
-        searchers[thread].alone(graph).run(
-            *search.targets.at<int64_t>(row), search.num_hops, budget,
-            [&](int64_t hop, std::span<int32_t> nodes) { filler.fill(row, hop, nodes); });
+        searcher.alone(graph).run(
+            target, search.num_hops, budget,
+            [&](int64_t hop, std::span<int32_t> nodes) { filler.fill(row, hop, nodes, false); });
       }
-    } else if (!task.complete) {
-      searchers[thread].run(graph, search.targets, trail, index, search.num_hops, true, fill);
-    }
-    int64_t done = 0;
-    for (const Trail::Step& step : task.steps) {
-      fill(PackedFrontier{std::span(trail.rows).subspan(step.first, step.rows), step.hop,
-                          std::span(task.nodes).subspan(done, step.size),
-                          task.reached_by.data() + done});
-      done += step.size;
+    } else if (task.route == Trail::Route::kInPatches) {
+      std::vector<Patch> again;
+      PatchSearch& local = searcher.local(graph);
+      if (task.patches.empty()) cut_patches(search, trail.rows_of(index), local, again);
+      for (const Patch& patch : task.patches.empty() ? again : task.patches) {
+        filler.fill(patch, local);
+      }
+    } else {
+      searcher.run(graph, search.targets, trail, index, search.num_hops, true,
+                   [&](const auto& frontier) { filler.fill(frontier); });
     }
   });
 }

@@ -7,21 +7,16 @@
 #include <vector>
 
 #include "cpu/hop_partition/graph.h"
+#include "cpu/hop_partition/patch.h"
 
 namespace hopgt {
 
-// What counting leaves for filling: sparse frontiers, which are cheaper to replay than to find
-// again.
+// What counting leaves for filling: how each task's targets are best searched.
 struct Trail {
-  struct Step {
-    int64_t first, rows, hop, size;  // `first` is a position in Trail::rows.
-  };
+  enum class Route { kAlone, kInPatches, kTogether };
   struct Task {
-    bool alone = false;  // Its targets are searched one at a time, and leave no steps.
-    bool complete = true;
-    std::vector<Step> steps;
-    std::vector<int32_t> nodes;
-    std::vector<uint64_t> reached_by;
+    Route route = Route::kTogether;
+    std::vector<Patch> patches;  // Empty where they would take too much memory to keep.
   };
 
   std::span<const int64_t> rows_of(int64_t task) const {

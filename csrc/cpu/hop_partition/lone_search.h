@@ -19,14 +19,14 @@ class LoneSearch {
         starts_(graph.starts.at<int64_t>()),
         sources_(graph.sources.at<int32_t>()),
         seen_(words_),
-        queue_(graph.num_rows() + kPadding) {}
+        queue_(new int32_t[graph.num_rows() + kPadding]) {}
 
   // Calls visit(hop, nodes) for hops 0 to `num_hops`, while they are not empty. The nodes are
   // padded, and `visit` may reorder them. Each edge takes 1 from `budget`; below 0 the search
   // stops.
   template <class Visit>
   void run(int64_t target, int64_t num_hops, int64_t& budget, Visit visit) {
-    int32_t *begin = queue_.data(), *end = begin + 1;
+    int32_t *begin = queue_.get(), *end = begin + 1;
     *begin = static_cast<int32_t>(target);
     seen_[target >> 6] = uint64_t{1} << (target & 63);
     for (int64_t hop = 0; begin < end; ++hop) {
@@ -43,10 +43,10 @@ class LoneSearch {
       begin = std::exchange(end, expand(nodes, end));
     }
     uint64_t* const seen = seen_.data();
-    if ((end - queue_.data()) * 4 > words_) {
+    if ((end - queue_.get()) * 4 > words_) {
       std::fill_n(seen, words_, 0);
     } else {
-      for (const int32_t node : std::span(queue_.data(), end)) seen[node >> 6] = 0;
+      for (const int32_t node : std::span(queue_.get(), end)) seen[node >> 6] = 0;
     }
   }
 
@@ -85,7 +85,7 @@ class LoneSearch {
   const int64_t* starts_;
   const int32_t* sources_;
   ZeroedArray<uint64_t> seen_;  // All zero between runs.
-  ZeroedArray<int32_t> queue_;
+  std::unique_ptr<int32_t[]> queue_;
 };
 
 }  // namespace hopgt
