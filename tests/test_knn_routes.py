@@ -46,6 +46,7 @@ FLOAT_ROUTES = {
     "few points, wide": (33, 20, 130),
     "few queries": (1500, 5, 19),
     "one query": (1300, 1, 3),
+    "few queries, along the rows": (1101, 3, 45),
 }
 
 
@@ -55,6 +56,13 @@ FLOAT_ROUTES = {
 def test_hard_clouds_in_float32(instruction_set, route, cloud, cosine):
     points, queries, width = FLOAT_ROUTES[route]
     x, y = CLOUDS[cloud](points + queries, width).float().split([points, queries])
+    assert_exact("knn", "cpu", x, y, 6, cosine=cosine)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_few_queries_in_float64(instruction_set, cloud, cosine):
+    x, y = CLOUDS[cloud](303, 11).double().split([301, 2])
     assert_exact("knn", "cpu", x, y, 6, cosine=cosine)
 
 
@@ -89,8 +97,9 @@ def test_every_route_notices_a_feature_that_is_not_finite(
     for place in 0, -1:
         features = {"x": torch.randn(points, width), "y": torch.zeros(queries, width)}
         features[name][place, place] = bad
-        with pytest.raises(ValueError, match=f"{name} to be finite"):
-            hopgt.knn(**features, k=2, cosine=cosine)
+        for dtype in torch.float32, torch.float64, torch.bfloat16:
+            with pytest.raises(ValueError, match=f"{name} to be finite"):
+                hopgt.knn(features["x"].to(dtype), features["y"].to(dtype), 2, cosine=cosine)
 
 
 def test_sorted_batches_with_graphs_that_one_side_lacks(instruction_set):

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from hopgt import _native
+from hopgt.checks import FLOAT_DTYPES
 from hopgt.memory import memory_limit
-from hopgt.ops.backend import searches_in_cpp
+from hopgt.ops.backend import is_plain, searches_in_cpp
 from hopgt.ops.knn_inputs import MOST_ROWS
 
 _CPU = torch.device("cpu")
@@ -28,15 +29,18 @@ def shortcut(
     flip: bool,
     return_distance: bool,
 ) -> Tensor | tuple[Tensor, Tensor] | None:
-    """Takes contiguous float32 features, one `k`, and sorted batches or none."""
-    if not (_is_plain(x, torch.float32, 2) and searches_in_cpp(x)):
+    """Takes contiguous features of one dtype, one `k`, and sorted batches or none."""
+    dtype = x.dtype if type(x) is Tensor else None
+    if dtype not in FLOAT_DTYPES or not (is_plain(x, dtype, 2) and searches_in_cpp(x)):
+        return None
+    if cosine and dtype is torch.float64:  # Its rows must be rescaled.
         return None
     if type(k) is not int or not 0 < k <= MOST_ROWS:
         return None
     points, width = x.shape
     if y is x:
         queries = points
-    elif _is_plain(y, torch.float32, 2) and (shape := y.shape)[1] == width:
+    elif is_plain(y, dtype, 2) and (shape := y.shape)[1] == width:
         queries = shape[0]
     else:
         return None
@@ -51,8 +55,10 @@ def shortcut(
     if count <= 0 or (count > 2**12 and 16 * count > memory_limit(_CPU)):
         return None
     edges = torch.empty(2, count, dtype=torch.int64, device=_CPU)
-    distances = torch.empty(count, dtype=torch.float32, device=_CPU) if return_distance else None
     y = None if y is x and batch_y is batch_x else y
+    if dtype is not torch.float32 and dtype is not torch.float64:
+        x, y = x.float(), None if y is None else y.float()
+    distances = torch.empty(count, dtype=x.dtype, device=_CPU) if return_distance else None
     threads = torch.get_num_threads()
     if not _native.cpu.knn_sorted(
         x, y, batch_x, batch_y, k, bool(cosine), skip_self, flip, edges, distances, threads
@@ -61,16 +67,5 @@ def shortcut(
     return edges if distances is None else (edges, distances)
 
 
-def _is_plain(value: Any, dtype: torch.dtype, rank: int) -> bool:
-    return (
-        type(value) is Tensor
-        and value.dtype is dtype
-        and value.is_cpu
-        and value.layout is torch.strided
-        and value.ndim == rank
-        and value.is_contiguous()
-    )
-
-
 def _is_batch(batch: Any, rows: int) -> bool:
-    return _is_plain(batch, torch.int64, 1) and batch.shape[0] == rows
+    return is_plain(batch, torch.int64, 1) and batch.shape[0] == rows

@@ -10,7 +10,7 @@
 namespace hopgt::knn {
 namespace {
 
-constexpr int kMostPoints = 1024, kMostNeighbors = 64, kWidest = 512, kPointsAtOnce = 8;
+constexpr int kMostPoints = 1024, kMostNeighbors = 64, kWidest = 1024, kPointsAtOnce = 8;
 constexpr int32_t kNoPoint = 0x7F000000;
 
 // A key is an estimate whose last bits are replaced by the point's number.
@@ -113,14 +113,16 @@ bool suits_few_points(const Problem& problem, Segment segment, int64_t k) {
   if (!is_dense_float32(problem) || segment.points() > kMostPoints) return false;
   if (k > kMostNeighbors || problem.width > kWidest) return false;
   const int64_t steps = segment.points() * (problem.width + 2 * k + 2);
-  return steps <= (2 * segment.queries() >= kFloats ? 3000 * kFloats : 4000);
+  if (2 * segment.queries() < kFloats) return steps <= 4000;
+  return steps <= 3000 * kFloats || segment.points() <= 6 * kFloats;
 }
 
 bool search_few_points(const Graph& graph, Team team) {
   const Problem& problem = graph.problem;
   if (!problem.cosine && (problem.magnitude < 0x1p-30 || problem.magnitude > 0x1p50)) return false;
-  const BroadcastRows points(graph, Side::kPoints);
-  std::atomic<bool> in_range = points.in_range();
+  const RowScales scales(graph, Side::kPoints);
+  const BroadcastRows points(graph, Side::kPoints, scales);
+  std::atomic<bool> in_range = scales.in_range();
   const int64_t task_size =
       kFloats * ceil_div<int64_t>(1 << 15, graph.points * problem.width + 512);
   const auto run = [&](int64_t task, int thread) {

@@ -1,8 +1,8 @@
 // The route for few queries: threads share the points, and read each one once.
 #include <atomic>
 
-#include "cpu/knn/panels.h"
 #include "cpu/knn/routes.h"
+#include "cpu/knn/rows.h"
 #include "cpu/knn/shortlists.h"
 #include "cpu/knn/survey.h"
 #include "cpu/parallel.h"
@@ -15,9 +15,9 @@ constexpr int kMostQueries = 96, kBlock = 256, kPanels = 2, kGroup = kPanels * k
 // A thread's estimates from all queries to a block of points.
 class BlockEstimates {
  public:
-  BlockEstimates(const Graph& graph, const BroadcastRows& queries)
+  BlockEstimates(const Graph& graph, const RowScales& scales)
       : graph_(graph),
-        queries_(queries),
+        scales_(scales),
         padded_width_(round_up(graph.problem.width, kFloats)),
         features_(allocate<Floats>(kPanels * padded_width_)),
         estimates_(allocate<Floats>(round_up(graph.queries, kTileRows) * kBlock / kFloats)) {}
@@ -28,8 +28,37 @@ class BlockEstimates {
 
   // Gives false if the margin does not hold for some of them.
   bool compute(int64_t begin, int64_t size) {
-    constexpr float kLimit = FloatMargin::kLargestEstimate;
+    const bool suits_rows = graph_.queries == 1 && graph_.problem.width >= 12;
+    const int32_t highest = !is_dense_float32(graph_.problem) ? by_rows<double>(begin, size)
+                            : suits_rows                      ? by_rows<float>(begin, size)
+                                                              : by_panels(begin, size);
+    for (int64_t query = 0; query < graph_.queries; ++query) {
+      std::fill(of(query) + size, of(query) + round_up(size, kTileColumns), kInfinity<float>);
+    }
+    return highest <= std::bit_cast<int32_t>(FloatMargin::kLargestEstimate);
+  }
+
+ private:
+  // Both give the bits of the estimate of the largest size. NaN is above all.
+  template <class Real>
+  int32_t by_rows(int64_t begin, int64_t size) {
+    using Bits = simd::Vec<int32_t, PointRows<Real>::kRows>;
+    Bits highest = {};
+    for (int64_t done = 0; done < size; done += PointRows<Real>::kRows) {
+      PointRows<Real> points(graph_, begin + done, size - done);
+      if (graph_.problem.cosine && !points.find_scales()) return INT32_MAX;
+      for (int64_t query = 0; query < graph_.queries; ++query) {
+        const auto values = points.estimate(query, scales_);
+        store(of(query) + done, values);
+        highest = simd::max(highest, (Bits)values & INT32_MAX);
+      }
+    }
+    return simd::reduce_max(highest);
+  }
+
+  int32_t by_panels(int64_t begin, int64_t size) {
     const int64_t ahead = round_up<int64_t>(ceil_div<int64_t>(2048, graph_.problem.width), kGroup);
+    const BroadcastRows queries(graph_, Side::kQueries, scales_);
     Ints highest = {};
     for (int64_t done = 0; done < size; done += kGroup) {
       Panel panels[kPanels];
@@ -37,15 +66,15 @@ class BlockEstimates {
         const int64_t first = begin + std::min(done + p * kFloats, size - 1);
         panels[p].features = &features_[p * padded_width_];
         if (!panels[p].load(graph_, Side::kPoints, first, begin + size - first, ahead))
-          return false;
+          return INT32_MAX;
       }
       const auto tile = [&]<int Rows>(int64_t query, Floats(&estimates)[Rows][kPanels]) {
-        queries_.estimate(query, panels, estimates);
+        queries.estimate(query, panels, estimates);
         HOPGT_UNROLL
         for (int i = 0; i < Rows * kPanels; ++i) {
           const Floats values = estimates[i / kPanels][i % kPanels];
           store(of(query + i / kPanels) + done + i % kPanels * kFloats, values);
-          highest = simd::max(highest, (Ints)values & INT32_MAX);  // NaN is above all.
+          highest = simd::max(highest, (Ints)values & INT32_MAX);
         }
       };
       for (int64_t query = 0; query < graph_.queries; query += kTileRows) {
@@ -53,15 +82,11 @@ class BlockEstimates {
         query + 1 == graph_.queries ? tile(query, one) : tile(query, several);
       }
     }
-    for (int64_t query = 0; query < graph_.queries; ++query) {
-      std::fill(of(query) + size, of(query) + round_up(size, kTileColumns), kInfinity<float>);
-    }
-    return simd::reduce_max(highest) <= std::bit_cast<int32_t>(kLimit);
+    return simd::reduce_max(highest);
   }
 
- private:
   const Graph& graph_;
-  const BroadcastRows& queries_;
+  const RowScales& scales_;
   const int64_t padded_width_;
   std::unique_ptr<Floats[]> features_, estimates_;
 };
@@ -69,13 +94,14 @@ class BlockEstimates {
 }  // namespace
 
 bool suits_few_queries(const Problem& problem, Segment segment) {
-  return is_dense_float32(problem) && !problem.is_self && segment.queries() <= kMostQueries &&
-         problem.width <= FloatMargin::kWidest;
+  if (problem.x.row_starts || problem.is_self) return false;
+  return problem.width > 0 && problem.width <= FloatMargin::kWidest &&
+         segment.queries() <= (is_dense_float32(problem) ? kMostQueries : 8);
 }
 
 bool search_few_queries(const Problem& problem, Segment segment, Team team) {
   const Graph graph(problem, segment, 1, false);
-  const BroadcastRows queries(graph, Side::kQueries);
+  const RowScales scales(graph, Side::kQueries);
   const std::vector<int32_t> query_ids = all_rows(graph.queries);
   const FloatMargin margin(problem);
   // Long runs of blocks keep each thread's reads in order.
@@ -86,9 +112,9 @@ bool search_few_queries(const Problem& problem, Segment segment, Team team) {
   std::vector<BlockEstimates> estimates;
   while (lists.size() < team.size()) {
     lists.emplace_back(graph, query_ids, Margin(margin.growth, margin.slack));
-    estimates.emplace_back(graph, queries);
+    estimates.emplace_back(graph, scales);
   }
-  std::atomic<bool> in_range = queries.in_range();
+  std::atomic<bool> in_range = scales.in_range();
   parallel_for(runs, team.size(), [&](int64_t task, int thread) {
     const int64_t end = std::min(graph.points, (task + 1) * run);
     for (int64_t begin = task * run; begin < end && in_range; begin += kBlock) {

@@ -55,22 +55,25 @@ void search_graph(const Problem& problem, Segment segment, Team team) {
   }
 }
 
-// Infinite or NaN if a feature is. `rows` are float32 and contiguous.
+// Infinite or NaN if a feature is. `rows` are contiguous.
+template <class Real>
 double magnitude_of(const View& rows, int threads) {
+  using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
   constexpr int64_t kRun = 1 << 16;
   const int64_t size = rows.numel();
   const auto of_run = [&](int64_t run) {
-    const float* const values = rows.at<float>();
-    int32_t highest = 0;  // Without the sign, floats are in the order of their bits.
+    const Real* const values = rows.at<Real>();
+    Bits highest = 0;  // Without the sign, floats are in the order of their bits.
     for (int64_t i = run * kRun, end = std::min(size, i + kRun); i < end; ++i) {
-      highest = std::max(highest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+      highest =
+          std::max(highest, std::bit_cast<Bits>(values[i]) & std::numeric_limits<Bits>::max());
     }
     return highest;
   };
-  if (size <= kRun) return std::bit_cast<float>(of_run(0));
-  std::vector<int32_t> highest(ceil_div(size, kRun));
+  if (size <= kRun) return std::bit_cast<Real>(of_run(0));
+  std::vector<Bits> highest(ceil_div(size, kRun));
   parallel_for(highest.size(), threads, [&](int64_t run, int) { highest[run] = of_run(run); });
-  return std::bit_cast<float>(std::ranges::max(highest));
+  return std::bit_cast<Real>(std::ranges::max(highest));
 }
 
 // Roughly, in cycles.
@@ -96,9 +99,11 @@ bool search(Problem problem, int threads) {
         has_few_queries(problem, all) && search_few_queries(problem, all, team)) {
       return true;
     }
-    const double of_x = magnitude_of(problem.x.values, threads);
-    const double of_y = problem.is_self ? of_x : magnitude_of(problem.y.values, threads);
-    if (!std::isfinite(of_x + of_y)) return false;
+    const auto measure =
+        problem.x.values.dtype == DType::kFloat32 ? magnitude_of<float> : magnitude_of<double>;
+    const double of_x = measure(problem.x.values, threads);
+    const double of_y = problem.is_self ? of_x : measure(problem.y.values, threads);
+    if (!std::isfinite(of_x) || !std::isfinite(of_y)) return false;
     problem.magnitude = std::max(of_x, of_y);
   }
   if (try_search_sparse(problem, team)) return true;

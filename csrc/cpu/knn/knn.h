@@ -5,7 +5,7 @@
 
 namespace hopgt::knn {
 
-// For contiguous float32 features, `magnitude` may be NaN. It is then found here, and the result
+// For contiguous features, `magnitude` may be NaN. It is then found here, and the result
 // says whether they are finite.
 bool search(Problem problem, int threads);
 

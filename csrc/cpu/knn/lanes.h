@@ -67,6 +67,16 @@ HOPGT_INLINE Floats load_first(const float* from, int count) {
 #endif
 }
 
+HOPGT_INLINE Doubles load_first(const double* from, int count) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_pd(from, (__m256i)(simd::iota<Longs>() < count));
+#else
+  return Doubles{from[0], count > 1 ? from[1] : 0};
+#endif
+}
+
 // Each lane holds two int16, and gets their dot product.
 HOPGT_INLINE Ints dot_pairs(Ints a, Ints b) {
 #if defined(__AVX512F__)

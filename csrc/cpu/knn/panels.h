@@ -69,17 +69,13 @@ struct Panel {
   }
 };
 
-// The rows of the other side, whose features are broadcast.
-class BroadcastRows {
+// For the cosine distance, what makes the rows of a side unit vectors.
+class RowScales {
  public:
-  BroadcastRows(const Graph& graph, Side side)
-      : width_(graph.problem.width),
-        size_(side == Side::kPoints ? graph.points : graph.queries),
-        first_(graph.row<float>(side, 0)),
-        stride_(graph.row<float>(side, size_ > 1) - first_) {
+  RowScales(const Graph& graph, Side side) {
     if (!graph.problem.cosine) return;
-    scales_.resize(size_);
-    for (int64_t row = 0; row < size_; ++row) {
+    scales_.resize(side == Side::kPoints ? graph.points : graph.queries);
+    for (int64_t row = 0; row < std::ssize(scales_); ++row) {
       const double scale = graph.normalizer(side, row);
       // An infinite norm's inverse is 0 too, but then its products are not finite.
       in_range_ &= scale == 0 || (scale >= 0x1p-40 && scale <= 0x1p40);
@@ -89,6 +85,24 @@ class BroadcastRows {
 
   // Whether the margin holds for their norms.
   bool in_range() const { return in_range_; }
+
+  bool empty() const { return scales_.empty(); }
+  float operator[](int64_t row) const { return scales_[row]; }
+
+ private:
+  std::vector<float> scales_;
+  bool in_range_ = true;
+};
+
+// The rows of the other side, whose features are broadcast.
+class BroadcastRows {
+ public:
+  BroadcastRows(const Graph& graph, Side side, const RowScales& scales)
+      : width_(graph.problem.width),
+        size_(side == Side::kPoints ? graph.points : graph.queries),
+        first_(graph.row<float>(side, 0)),
+        stride_(graph.row<float>(side, size_ > 1) - first_),
+        scales_(scales) {}
 
   // From `Rows` rows to the lanes of `Panels` panels. The last row stands in for those past it.
   template <int Rows, int Panels>
@@ -129,8 +143,7 @@ class BroadcastRows {
   const int64_t width_, size_;
   const float* const first_;
   const int64_t stride_;
-  std::vector<float> scales_;
-  bool in_range_ = true;
+  const RowScales& scales_;
 };
 
 }  // namespace hopgt::knn

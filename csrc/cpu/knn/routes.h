@@ -11,8 +11,9 @@ using Team = std::span<Nearest>;
 // Integer tiles as a filter, and exact distances for what passes.
 void search_filtered(const Graph& graph, Team team);
 
-// Two filters on float32 as it is, which spare the rounding to integers. Each gives false, having
-// perhaps written some queries, where the features leave the range that its margin holds for.
+// Two filters on the features as they are, which spare the rounding to integers. Each gives false,
+// having perhaps written some queries, where the features leave the range that its margin holds
+// for.
 bool suits_few_points(const Problem& problem, Segment segment, int64_t k);
 bool search_few_points(const Graph& graph, Team team);
 // It needs no `magnitude`, and gives false for features that are not finite.
