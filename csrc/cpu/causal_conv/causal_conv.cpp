@@ -106,7 +106,6 @@ struct Stretch {
 
 void causal_conv_forward(const View& x, const View& weight, const View& bias,
                          const View& cu_seqlens, bool reverse, const View& y, int threads) {
-  prefer_huge_pages_for({&y});
   with_vector_type(x, [&]<class V>(V) {
     const Convolution<V> conv(x, weight, bias, cu_seqlens, reverse, threads);
     parallel_for(conv.spans, threads, [&](int64_t span, int) {
@@ -123,7 +122,6 @@ void causal_conv_backward(const View& x, const View& weight, const View& bias,
                           const View& cu_seqlens, bool reverse, const View& grad_y,
                           const View& grad_x, const View& grad_weight, const View& grad_bias,
                           int threads) {
-  prefer_huge_pages_for({&grad_x});
   with_vector_type(x, [&]<class V>(V) {
     const Convolution<V> conv(x, weight, bias, cu_seqlens, reverse, threads);
     ParameterSum<V> of_weight(grad_weight, conv.spans, conv.blocks);

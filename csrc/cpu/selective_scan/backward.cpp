@@ -196,7 +196,6 @@ void selective_scan_backward(const ScanTensors& given, const View& cu_seqlens, b
                              bool reverse, const View& grad_y, const View& grad_last_state,
                              const View& checkpoints, const ScanTensors& wanted, int threads) {
   const ScanTensors inputs = with_groups(given), out = with_groups(wanted);
-  prefer_huge_pages_for({&out.u, &out.delta, &out.z});
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto sum = [&](const View& grad) {

@@ -82,7 +82,6 @@ void selective_scan_forward(const ScanTensors& given, const View& cu_seqlens, bo
                             bool reverse, const View& y, const View& last_state,
                             const View& checkpoints, int threads) {
   const ScanTensors inputs = with_groups(given);
-  prefer_huge_pages_for({&y, &last_state, &checkpoints});
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
     const auto entered = [&](int64_t cut) {

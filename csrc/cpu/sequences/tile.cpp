@@ -10,8 +10,9 @@ using namespace simd;
 
 template <class S>
 HOPGT_INLINE S gather_all(const Scalar<S>* from, int64_t stride) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) { return S{from[I * stride]...}; }
-  (std::make_integer_sequence<int, kSize<S>>{});
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return S{from[I * stride]...};
+  }(std::make_integer_sequence<int, kSize<S>>{});
 }
 
 template <class S>
@@ -96,7 +97,8 @@ void load_matrix(const Scalar<S>* from, const Window& window, V* tile, int64_t s
   if (is_transposed(window)) {
     const auto load_short = [&](auto count) {
       V flat[count()];
-      for (int i = 0; i < count; ++i) flat[i] = Format::widen(load<S>(from + i * kSize<V>));
+      // GCC would make a loop a memcpy in narrower pieces, which then stall the loads.
+      unrolled<count>([&]<int I>() { flat[I] = Format::widen(load<S>(from + I * kSize<V>)); });
       deinterleave<count>(flat, tile, step);
     };
     if (with_interleaved_rows<V>(window, load_short)) return;
@@ -135,7 +137,7 @@ void store_matrix(Scalar<S>* to, const Window& window, const V* tile, int64_t st
     const auto store_short = [&](auto count) {
       V flat[count()];
       interleave<count>(tile, step, flat);
-      for (int i = 0; i < count; ++i) store(to + i * kSize<V>, Format::narrow(flat[i]));
+      unrolled<count>([&]<int I>() { store(to + I * kSize<V>, Format::narrow(flat[I])); });
     };
     if (with_interleaved_rows<V>(window, store_short)) return;
     for (; row + kFewRows < rows; row += kSize<V>) {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "cpu/pages.h"
 #include "cpu/sequences/vectors.h"
+#include "view.h"
 
 namespace hopgt {
 
@@ -27,11 +27,6 @@ void store_tile(const View& tensor, const Window& window, const V* tile, int64_t
 
 inline int element_bytes(const View& tensor) {
   return tensor.dtype == DType::kFloat32 ? 4 : tensor.dtype == DType::kFloat64 ? 8 : 2;
-}
-
-// For dense outputs of any float dtype.
-inline void prefer_huge_pages_for(std::initializer_list<const View*> outputs) {
-  for (const View* output : outputs) prefer_huge_pages(*output, element_bytes(*output));
 }
 
 // Calls `body` with the vector that a tensor is computed in.
