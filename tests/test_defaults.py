@@ -75,7 +75,7 @@ def test_the_papers_preset_is_the_model_as_its_class_builds_it():
 
 
 def test_the_callers_settings_win():
-    run = train(generate_graph(100, 400), preset="paper", epochs=1, hops=0, mute=["term"])
+    run = train(generate_graph(100, 400), preset="dblp", epochs=1, hops=0, mute=["term"])
     assert (run.model.settings.hops, run.model.settings.mute) == (0, ("term",))
     run = train(generate_graph(100, 400), epochs=1, bias_gain=0.5, label_walks=0)
     assert (run.model.settings.bias_gain, run.training.label_walks) == (0.5, 0)
@@ -90,7 +90,7 @@ def test_a_muted_type_has_no_say():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", json.loads(PRESETS.read_text()).get("h2gormer", ()))
+@pytest.mark.parametrize("name", json.loads(PRESETS.read_text())["h2gormer"])
 def test_a_preset_fits_its_graph(name):
     run = train(real_graph(name), preset=name, epochs=1)
     used = json.loads(json.dumps(asdict(run.model.settings) | asdict(run.training)))
