@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 
+import hopgt
 from tests import graphs
 
 _GENERATED = {
@@ -13,6 +14,8 @@ _GENERATED = {
     "grid": lambda: graphs.grid(300),
     "small grid": lambda: graphs.grid(70),
     "shuffled grid": lambda: torch.randperm(90_000)[graphs.grid(300)],
+    "point cloud": lambda: hopgt.knn_graph(torch.randn(30_000, 3), 10),
+    "small and dense": lambda: graphs.random_edges(100, 5000),
     "path": lambda: graphs.undirected(torch.arange(20_000).unfold(0, 19_999, 1)),
     "star": lambda: graphs.undirected(torch.arange(3000) * torch.tensor([[0], [1]])),
     "sparse": lambda: graphs.random_edges(30_000, 45_000),

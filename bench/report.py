@@ -50,7 +50,7 @@ def write(rows, folder):
     if find_spec("matplotlib") and any(row["speed_up"] for row in rows):
         from bench.plot import plot
 
-        plot(rows, folder / "speed-up.svg")
+        plot(rows, folder / "speedup.png")
     return text
 
 
@@ -73,11 +73,11 @@ def _cells(row):
         "hopgt (ms)": _number(1e3 * ours["seconds"]),
         "fastest peer": row["fastest_peer"] or "",
         "peer (ms)": _number(1e3 * peer["seconds"]) if peer else "",
-        "speed-up": _ratio(row["speed_up"]) if peer else "",
-        "with AVX2": _ratio(peer["seconds"] / avx2["seconds"]) if peer and avx2 else "",
+        "speed-up": ratio(row["speed_up"]) if peer else "",
+        "with AVX2": ratio(peer["seconds"] / avx2["seconds"]) if peer and avx2 else "",
         "hopgt (MB)": f"{ours['peak_bytes'] / 1e6:,.0f}",
         "peer (MB)": f"{peer['peak_bytes'] / 1e6:,.0f}" if peer else "",
-        "floor": f"{_ratio(ours['seconds'] / floor)} {row['floor_resource']}" if floor else "",
+        "floor": f"{ratio(ours['seconds'] / floor)} {row['floor_resource']}" if floor else "",
         "not installed": ", ".join(row["missing_peers"]),
     }
 
@@ -86,7 +86,7 @@ def _number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _ratio(value):
+def ratio(value):
     return f"{value:,.0f}x" if value >= 10 else f"{value:.1f}x"
 
 

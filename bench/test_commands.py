@@ -25,12 +25,14 @@ def command(contender, *arguments):
 def run(tmp_path_factory):
     """A run's folder, and its accuracy."""
     folder = tmp_path_factory.mktemp("bench") / "run"
-    return folder, train(None, out=folder, epochs=EPOCHS, device="cpu").metrics["test_accuracy"]
+    trained = train(None, preset="paper", out=folder, epochs=EPOCHS, device="cpu")
+    return folder, trained.metrics["test_accuracy"]
 
 
 @sweep("commands", {f"hopgt train, {EPOCHS} epochs on 2,000 nodes": BESIDE_REFERENCE})
 def test_train(contender, measure, run):
-    output = measure(command(contender, "train", "--epochs", EPOCHS, "--device", "cpu", "--json"))
+    options = "--preset", "paper", "--no-plots", "--epochs", EPOCHS, "--device", "cpu", "--json"
+    output = measure(command(contender, "train", *options))
     assert json.loads(output)["test_accuracy"] == pytest.approx(run[1], abs=0.03)
 
 

@@ -26,7 +26,7 @@ from tests.support import real_graph
 
 PRODUCT, PADDED, FAISS = "product + top-k", "padded product + top-k", "faiss"
 SKLEARN, SKLEARN_CSR, TREE = "scikit-learn", "scikit-learn on CSR", "SciPy cKDTree"
-DENSE = (PRODUCT, FAISS, SKLEARN)
+DENSE = (PRODUCT, FAISS)
 CHECKED_QUERIES = 12
 
 DISTRIBUTIONS = {
@@ -57,7 +57,7 @@ class Case(cases.Case):
     transform: bool = False
 
 
-LARGE = Case(points=20_000, width=128)
+LARGE = Case(points=20_000, width=128, peers=(*DENSE, SKLEARN))
 RAGGED = Case(graphs=(512, 20, 400), peers=(FAISS, PADDED))
 PAPERS = Case(distribution="DBLP", peers=(SKLEARN_CSR,))
 CLOUD = Case(points=100_000, width=3, peers=(TREE,))
@@ -68,22 +68,22 @@ CASES = {
     "512 graphs of 20 to 400 × 64": replace(RAGGED, headline=True),
     "DBLP's papers, 14,328 × 4,231 words": replace(PAPERS, headline=True),
     "100,000 × 3": replace(CLOUD, headline=True),
-    "base: 6,000 × 64, k = 16": Case(),
+    "base: 6,000 × 64, k = 16": Case(peers=LARGE.peers),
     "tiny: 30 × 8, k = 4": TINY,
     "tiny: 5 queries in 100 × 8": replace(TINY, points=100, queries=5),
     "tiny: 8 graphs of 10 to 40 × 8": replace(TINY, graphs=(8, 10, 40), peers=(FAISS, PADDED)),
     "300 × 64": Case(points=300),
+    "200 × 768": Case(points=200, width=768),
+    "1 query in 1,000 × 128": Case(points=1000, width=128, queries=1),
     "4,000 graphs of 10 to 40 × 3, k = 6": replace(RAGGED, graphs=(4000, 10, 40), width=3, k=6),
     "1 query in 200,000 × 128": replace(LARGE, points=200_000, queries=1),
     "30 queries in 200,000 × 128": replace(LARGE, points=200_000, queries=30),
-    "30 queries in 200,000 × 3": Case(
-        points=200_000, width=3, queries=30, peers=(*DENSE[:2], TREE)
-    ),
+    "30 queries in 200,000 × 3": Case(points=200_000, width=3, queries=30, peers=(*DENSE, TREE)),
     "50,000 queries in 100 × 64, k = 1": Case(points=100, queries=50_000, k=1),
     **{f"width {width}": Case(width=width, peers=(TREE, PRODUCT)) for width in (1, 7)},
     **{f"width {width}": Case(width=width) for width in (16, 48, 100, 256)},
     "3,000 × 1,000": Case(points=3000, width=1000),
-    **{f"k = {k:,}": Case(k=k) for k in (1, 100, 1000)},
+    **{f"k = {k:,}": Case(k=k, peers=LARGE.peers) for k in (1, 100, 1000)},
     "cosine": Case(cosine=True),
     **{name: Case(distribution=name) for name in ("far clusters", "heavy tails", "duplicates")},
     "low rank": Case(distribution="low rank", peers=(*DENSE, TREE)),

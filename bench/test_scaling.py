@@ -49,7 +49,7 @@ def test_scaling(entry, measure, record, capsys):
 
 
 def h2gormer_for_an_epoch(data, settings):
-    metrics = train(data, hops=3, epochs=1, device="cpu", **settings).metrics
+    metrics = train(data, preset="paper", hops=3, epochs=1, device="cpu", **settings).metrics
     return {
         "train_targets": int(data["author"].train_mask.sum()),
         "seconds_per_epoch": round(metrics["seconds_per_epoch"], 2),

@@ -36,4 +36,4 @@ def test_the_sweep_reports_right_results_only(tmp_path):
     assert row["speed_up"] == min(seconds["SciPy"], seconds["dense product"]) / seconds["hopgt"]
     assert 0 < row["floor_seconds"] < seconds["hopgt"]
     assert "| tiny: 30 nodes |" in (tmp_path / "results.md").read_text()
-    assert "<svg" in (tmp_path / "speed-up.svg").read_text()
+    assert (tmp_path / "speedup.png").read_bytes().startswith(b"\x89PNG")
