@@ -15,7 +15,8 @@ class LoneSearch {
  public:
   // `graph.sources` must be padded.
   explicit LoneSearch(const InEdges& graph)
-      : words_(ceil_div<int64_t>(graph.num_rows(), 64)),
+      : num_nodes_(graph.num_rows()),
+        words_(ceil_div<int64_t>(graph.num_rows(), 64)),
         starts_(graph.starts.at<int64_t>()),
         sources_(graph.sources.at<int32_t>()),
         seen_(words_),
@@ -32,7 +33,7 @@ class LoneSearch {
     for (int64_t hop = 0; begin < end; ++hop) {
       const std::span<int32_t> nodes(begin, end);
       visit(hop, nodes);
-      if (hop == num_hops) break;
+      if (hop == num_hops || end - queue_.get() == num_nodes_) break;
       int64_t edges = 0;
       for (const int32_t node : nodes) {
         edges += starts_[node + 1] - starts_[node];
@@ -60,7 +61,8 @@ class LoneSearch {
       const int32_t* const row = sources_ + starts_[node];
       const int64_t degree = starts_[node + 1] - starts_[node];
       if (degree > kPadding) {
-        end = append_new(row, degree, end);
+        const bool mostly_seen = 2 * (end - queue_.get()) > num_nodes_;
+        end = mostly_seen ? append_few_new(row, degree, end) : append_new(row, degree, end);
         continue;
       }
       std::memcpy(gathered + size, row, kPadding * sizeof(int32_t));
@@ -81,7 +83,23 @@ class LoneSearch {
     return end;
   }
 
-  int64_t words_;
+  // Marks that are written and read again at once make each edge wait for the last. So this first
+  // drops, by reads alone, the nodes that were seen before.
+  int32_t* append_few_new(const int32_t* nodes, int64_t size, int32_t* end) {
+    constexpr int64_t kAtOnce = 64;
+    const uint64_t* const seen = seen_.data();
+    for (int64_t first = 0; first < size; first += kAtOnce) {
+      int32_t unseen[kAtOnce], count = 0;
+      for (const uint32_t node : std::span(nodes + first, std::min(kAtOnce, size - first))) {
+        unseen[count] = node;
+        count += ~seen[node >> 6] >> (node & 63) & 1;
+      }
+      end = append_new(unseen, count, end);
+    }
+    return end;
+  }
+
+  int64_t num_nodes_, words_;
   const int64_t* starts_;
   const int32_t* sources_;
   ZeroedArray<uint64_t> seen_;  // All zero between runs.
