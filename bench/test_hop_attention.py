@@ -52,7 +52,7 @@ CASES = {
     "dense: 700 nodes, 2 hops": Case(graph="dense", targets=None, hops=2),
     "hubs": Case(graph="hubs"),
     **{f"1 × {width}": Case(width=width) for width in WIDTHS},
-    "8 × 8": Case(heads=8, width=8),
+    "8 × 8": Case(heads=8, width=8, peers=(MASKED, SCATTER)),
     **{name: Case(dtype=dtype) for name, dtype in HALF_TYPES.items()},
     "strided": Case(strided=True),
     "one thread": Case(threads=1),
