@@ -15,9 +15,10 @@ torch.Tensor.topk = lambda self, k, largest: torch.topk(self, k, largest=not lar
 """
 
 
-def test_the_sweep_reports_right_results_only(tmp_path):
+def test_the_sweep_reports_right_results_only(tmp_path, monkeypatch):
     """The peer with a broken top-k is in one of the two cases."""
     pytest.importorskip("pytest_benchmark")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # Or the child would time nothing.
     (tmp_path / "wrong_peer.py").write_text(WRONG_PEER)
     chosen = "tiny_30_nodes or tiny_30_8"
     files = ["bench/test_hop_partition.py", "bench/test_knn.py"]
