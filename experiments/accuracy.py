@@ -61,13 +61,14 @@ HOP_STUDY = {
     for kind, settings in (("exact", {}), ("sampled", {"max_per_hop": SAMPLE}))
     if hops > 2 or not settings
 }
+NO_HOP_STUDY = "acm-hgb", "freebase", "mutag"  # The paper has none for them either.
 TABLES = {
     "accuracy": Table(MODEL_ROWS, ("accuracy",)),
     "recall / F1": Table(MODEL_ROWS, ("recall", "macro_f1")),
     "seconds": Table({name: row for name, row in MODEL_ROWS.items() if row.scores == "test"}),
     "ablation": Table(ABLATIONS, ("accuracy", "recall"), left_out=("acm-hgb",)),
-    "hops": Table(HOP_STUDY, ("accuracy",), left_out=("acm-hgb", "mutag")),
-    "hops, seconds": Table(HOP_STUDY, left_out=("acm-hgb", "mutag")),
+    "hops": Table(HOP_STUDY, ("accuracy",), NO_HOP_STUDY),
+    "hops, seconds": Table(HOP_STUDY, (), NO_HOP_STUDY),
 }
 
 
