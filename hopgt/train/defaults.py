@@ -5,6 +5,8 @@ from collections.abc import Collection
 from importlib.resources import files
 from typing import Any
 
+import torch
+
 from hopgt.models import GraphModel, H2Gormer
 from hopgt.ops import hop_partition
 from hopgt.settings import Names
@@ -53,7 +55,7 @@ def _inputs(task: Task) -> dict[str, Any]:
     own_types = graph.node_type[targets].unique()
     if all(types[number].num_features for number in own_types.tolist()):
         return {"mute": crowded}
-    incoming = (graph.node_type[:, None] == own_types).any(1)[graph.edge_index[1]]
+    incoming = torch.isin(graph.node_type, own_types)[graph.edge_index[1]]
     if featureless == types and len(graph.edge_type[incoming].unique()) >= MANY_RELATIONS:
         # A node's relations then describe it, in too few numbers to need holding back.
         return {"featureless": "degree", "input_dropout": 0.0, "input_l2": 0.0}

@@ -53,10 +53,8 @@ class Feed:
     @torch.no_grad()
     def outputs(self, model: GraphModel, split: str) -> Output:
         """Of the whole split, on every rank."""
-        targets, widths = (
-            getattr(self.task, split).targets,
-            [model.num_classes, model.settings.width],
-        )
+        targets = getattr(self.task, split).targets
+        widths = [model.num_classes, model.settings.width]
         joined = torch.zeros(len(targets), sum(widths), device=targets.device)
         for step in self.steps(split):
             joined[step.positions] = torch.cat(model.run(step.batch)[:2], 1).float()

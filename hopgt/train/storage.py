@@ -16,7 +16,7 @@ from torch import Tensor
 FORMAT_VERSION = 2
 DESCRIPTION, IDS, WEIGHTS = "run.json", "ids.json", "weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
-PLOTS = CURVES, CONFUSION, EMBEDDINGS = "curves.png", "confusion.png", "embeddings.png"
+PLOTS = "curves.png", "confusion.png", "embeddings.png"
 CHECKPOINT_TIME_SHARE = 0.03
 
 TensorGroups = dict[str, dict[str, Tensor]]
