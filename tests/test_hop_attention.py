@@ -101,11 +101,19 @@ def test_any_number_of_threads(threads, size):
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
-@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 7, 31), (2, 115, 2), (2, 1, 1)])
-@pytest.mark.parametrize("change", ["none", "dropout", "slope", "large q", "NaN in v"])
+def make_blocks(shape, types=2, relations=4):
+    """Every width has both full and thin rows here, and the last block is cut short."""
+    inputs, hops = make_case(330, 75, 3, 26, shape, types, relations, sorted_types=True)
+    assert (hops.counts > 255).sum() > 32
+    assert ((hops.counts[:, 2:] > 10) & (hops.counts[:, 2:] < 50)).sum() > 4
+    assert (hops.counts[:, 1] > 330 // 16).sum() > 8
+    return inputs, hops
+
+
+@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 7, 31), (2, 115, 2), (2, 1, 1), (1, 48, 24)])
+@pytest.mark.parametrize("change", ["none", "dropout", "slope", "large q", "NaN in v", "no tables"])
 def test_dense_blocks(instruction_set, shape, change):
-    inputs, hops = make_case(330, 45, degree=14, shape=shape, types=2, sorted_types=True)
-    assert (hops.counts > 160).sum() > 32
+    inputs, hops = make_blocks(shape, 0, 0) if change == "no tables" else make_blocks(shape)
     if change == "large q":
         inputs["q"][::3] -= 1000
     if change == "NaN in v":
@@ -117,10 +125,18 @@ def test_dense_blocks(instruction_set, shape, change):
         assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, **options)
 
 
+@pytest.mark.parametrize(("nodes", "rows"), [(64, 64), (700, 600), (2100, 9)])
+def test_long_lists_of_hop_one_join_blocks(threads, nodes, rows):
+    inputs, hops = make_case(nodes, rows, 1 + (rows == 9), nodes / 4, (2, 20, 12), 0, 0)
+    assert (hops.counts[:, 1] > nodes // 16).sum() > rows // 2
+    options = {"dropout": 0.2, "negative_slope": 0.2}
+    assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, **options)
+
+
 @pytest.mark.parametrize("name", ["upstream", "q", "k", "v", "att"])
 def test_nan_reaches_no_gradient_outside_its_dense_set(instruction_set, name):
-    inputs, hops = make_case(330, 45, degree=14, shape=(2, 8, 8), types=2, sorted_types=True)
-    upstream = torch.ones(45, 4, 2, 8)
+    inputs, hops = make_blocks((2, 8, 8))
+    upstream = torch.ones(75, 4, 2, 8)
     row, hop = divmod(int((hops.counts - 200).abs().argmin()), 4)
     place = {"upstream": (row, hop), "q": (row,), "k": (329,), "v": (329,), "att": ()}[name]
     (inputs | {"upstream": upstream})[name][(*place, 0, 0)] = torch.nan

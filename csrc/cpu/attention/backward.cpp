@@ -27,14 +27,28 @@ void add_share(const View& copy, const View& to, int64_t part, int64_t parts) {
     data[i] += source[i];
 }
 
+// Keeps rows with inf or NaN in z or dz out of blocks, where they would pass it on to non-members.
+std::vector<float> means_for_blocks(const View& z, const View& dz, Plan& plan) {
+  const int64_t per_row = z.shape[1] * z.shape[2], width = z.shape[3];
+  std::vector<float> means(plan.block_rows.size() * per_row);
+  for (int64_t i = 0; i < std::ssize(means); ++i) {
+    for_each_chunk<float, 4>(width, [&]<class V, int N>(int64_t channel) {
+      const auto chunk = [&](const View& of) {
+        return Chunk<V, N>::load(of.at<float>() + i * width + channel);
+      };
+      means[i] += simd::reduce_sum(chunk(z).dot(chunk(dz)));
+    });
+    if (!std::isfinite(means[i])) plan.block_rows[i / per_row] = false;
+  }
+  return means;
+}
+
 }  // namespace
 
 void attention_backward(const Attention& problem, View z, View softmax, View dz,
                         AttentionInputs grads, int threads) {
   Plan plan(problem, threads);
-  plan.keep_out_of_blocks(z);
-  plan.keep_out_of_blocks(dz);
-  const Saved saved{z, softmax, dz};
+  const Saved saved{z, softmax, dz, means_for_blocks(z, dz, plan)};
   with_real_type(z, [&]<class T>(T) {
     const View dv = grads.v.pointer == grads.k.pointer ? View{} : grads.v;
     const View outputs[] = {grads.q,        grads.k,        dv, grads.att, grads.type_emb,

@@ -16,55 +16,61 @@ class Forward {
 
   bool add(const Block& block) {
     if (!scores_.is_finite(block)) return false;
-    output_.clear_until(block.rows.back().set + 1);
+    output_.clear_until(block.last_set + 1);
+    thin_.assign(block.thin);
     for (int64_t head = 0; head < problem_.inputs.v.shape[1]; ++head) {
       scores_.select(block, head);
-      scores_.transpose(problem_.inputs.v, values_, whole_vectors(width_));
-      for_each_batch(block, [&](std::span<const BlockRow> rows) { add_rows(rows, head); });
+      if (!block.full.empty()) scores_.transpose(problem_.inputs.v, values_, whole_vectors(width_));
+      for_each_batch(block, [&](FullRows batch) { add_full_rows(batch, head); });
+      weigh(thin_, head);
+      thin_.gather(scores_.score.data(), scores_.columns(problem_.inputs.v), width_,
+                   [&](int row) { return z_[row]; });
     }
     return true;
   }
 
  private:
-  void add_rows(std::span<const BlockRow> rows, int64_t head) {
-    const int64_t width = width_;
-    const int count = static_cast<int>(rows.size());
-    const Rows<float> weight(scores_.score.first, kColumns);
-    State<float> states[kRows];
-    scores_.compute(rows);
-    for (int row = 0; row < count; ++row) {
-      Vector highest = simd::splat<Vector>(kLowest<float>);
-      for (int column = 0; column < kColumns; column += kLanes) {
-        highest = simd::max(simd::load<Vector>(weight[row] + column), highest);
-      }
-      states[row] = output_.state(rows[row].set);
-      states[row].raise_highest(head, width, simd::reduce_max(highest));
-    }
-    for (int row = 0; row < count; ++row) {
-      const float highest = states[row].softmax[2 * head];
-      Vector sum{};
-      for (int column = 0; column < kColumns; column += kLanes) {
-        Vector value = simd::exp(simd::load<Vector>(weight[row] + column) - highest);
+  // Leaves the weights in place of the scores, and fills z_.
+  void weigh(const auto& batch, int64_t head) {
+    scores_.compute(batch);
+    float* const weight = scores_.score.data();
+    const bool dropout = static_cast<bool>(problem_.labels.seed);
+    for (int row = 0; row < batch.size(); ++row) {
+      const int begin = batch.start(row), end = batch.start(row + 1);
+      const State<float> state = output_.state(batch.rows[row].set);
+      z_[row] = state.z + head * width_;
+      Vector top = simd::splat<Vector>(state.softmax[2 * head]), sum = {};
+      for (int at = begin; at < end; at += kLanes)
+        top = simd::max(simd::load<Vector>(weight + at), top);
+      if (simd::any(top > state.softmax[2 * head]))
+        state.raise_highest(head, width_, simd::reduce_max(top));
+      const float highest = state.softmax[2 * head];
+      for (int at = begin; at < end; at += kLanes) {
+        Vector value = simd::exp(simd::load<Vector>(weight + at) - highest);
         sum += value;
-        if (problem_.labels.seed) value *= scores_.dropout_factor(rows[row], column);
-        simd::store(weight[row] + column, value);
+        if (dropout) value *= scores_.dropout_factor(batch, row, at);
+        simd::store(weight + at, value);
       }
-      states[row].softmax[2 * head + 1] += simd::reduce_sum(sum);
+      state.softmax[2 * head + 1] += simd::reduce_sum(sum);
     }
+  }
+
+  void add_full_rows(FullRows batch, int64_t head) {
+    weigh(batch, head);
+    const int64_t width = width_;
+    const int count = batch.size();
+    const Rows<float> weight(scores_.score.data(), kColumns);
     add_product(
         count, kColumns,
         [weight](int row, int64_t column) { return weight.first[row * kColumns + column]; },
-        scores_.columns(problem_.inputs.v), width,
-        [&](int row) { return states[row].z + head * width; });
+        scores_.columns(problem_.inputs.v), width, [&](int row) { return z_[row]; });
     sum_over_columns(
         count, width,
         [weight, values = values_.first](int row, int64_t channel, int column) {
           return simd::load<Vector>(weight.first + row * kColumns + column) *
                  simd::load<Vector>(values + channel * kColumns + column);
         },
-        [&states, first = head * width](int row, int64_t channel, auto sum) {
-          simd::add_to(states[row].z + first + channel, sum);
-        });
+        [this](int row, int64_t channel, auto sum) { simd::add_to(z_[row] + channel, sum); });
   }
 
   const Attention& problem_;
@@ -72,6 +78,8 @@ class Forward {
   const int64_t width_;
   Scores scores_;
   Matrix values_;
+  ThinRows thin_;
+  float* z_[Block::kMostRows];  // Of each row of the batch, at the head.
 };
 
 }  // namespace hopgt::blocks

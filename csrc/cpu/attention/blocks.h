@@ -1,11 +1,11 @@
-// What a block's forward and backward share. Blocks are dense products that stay in registers, and
-// cost about a third as much per pair as tiles do.
+// What a block's forward and backward share. Its full rows make dense products that stay in
+// registers.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
-#include "cpu/attention/groups.h"
+#include "cpu/attention/thin_rows.h"
 #include "cpu/transpose.h"
 #include "random.h"
 
@@ -13,13 +13,20 @@ namespace hopgt::blocks {
 
 using Vector = simd::Vec<float>;
 constexpr int kColumns = Block::kColumns, kLanes = simd::kLanes<float>;
-constexpr int kRows = 32;                       // Of a block at a time, so that all fits in L1.
+constexpr int kRows = 32;                       // Full rows at a time, so that all fits in L1.
 constexpr int kVectors = simd::kRegisters / 8;  // In a row of accumulators.
 
+// Up to kRows full rows. Like `ThinRows`, it says where each has its values in a buffer of pairs.
+struct FullRows {
+  int size() const { return static_cast<int>(rows.size()); }
+  static int start(int row) { return row * kColumns; }
+
+  std::span<const BlockRow> rows;
+};
+
 void for_each_batch(const Block& block, auto visit) {
-  for (size_t first = 0; first < block.rows.size(); first += kRows) {
-    visit(block.rows.subspan(first, std::min<size_t>(kRows, block.rows.size() - first)));
-  }
+  for (size_t first = 0; first < block.full.size(); first += kRows)
+    visit(FullRows{block.full.subspan(first, std::min<size_t>(kRows, block.full.size() - first))});
 }
 
 // The channels that fill whole vectors. For the rest, the lanes are always the block's columns.
@@ -88,9 +95,9 @@ HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right,
 // A product whose lanes are the block's columns, stored to out [rows, kColumns].
 template <class Term>
 HOPGT_INLINE void product_by_column(int rows, const Matrix& left, const Matrix& transposed,
-                                    Term term, Matrix& out, Lookahead& ahead) {
+                                    Term term, float* out, Lookahead& ahead) {
   using C = Chunk<Vector, kVectors>;
-  const Rows<float> a = left, to(out.first, kColumns);
+  const Rows<float> a = left, to(out, kColumns);
   for (int column = 0; column < kColumns; column += C::kWidth) {
     product(
         rows, a.stride, [a](int row, int64_t t) { return a[row][t]; }, {transposed.first, kColumns},
@@ -106,8 +113,7 @@ HOPGT_INLINE void product_by_column(int rows, const Matrix& left, const Matrix& 
 template <class Left, class Out>
 HOPGT_INLINE void add_product(int rows, int64_t depth, Left left, Rows<float> right, int64_t width,
                               Out out) {
-  for_each_whole_chunk<float, kVectors>(width, [&]<class V, int N>(
-                                                   int64_t channel) __attribute__((noinline)) {
+  for_each_whole_chunk<float, kVectors>(width, [&]<class V, int N>(int64_t channel) HOPGT_APART {
     product(
         rows, depth, left, right, channel, Chunk<V, N>{},
         [](int64_t, float a, V b) { return a * b; },
@@ -118,7 +124,7 @@ HOPGT_INLINE void add_product(int rows, int64_t depth, Left left, Rows<float> ri
 // For each row and the channels past `whole_vectors`, up to four at a time:
 // finish(row, first channel, Σ_column term(row, channel, column)).
 HOPGT_INLINE void sum_over_columns(int rows, int64_t width, auto term, auto finish) {
-  const auto sum = [=]<class V, int>(int64_t channel) __attribute__((noinline)) {
+  const auto sum = [=]<class V, int>(int64_t channel) HOPGT_APART {
     constexpr int kSize = simd::kSize<V>;
     for (int row = 0; row < rows; ++row) {
       Vector sums[kGroup] = {-Vector{}, -Vector{}, -Vector{}, -Vector{}};
@@ -155,15 +161,30 @@ class Scores {
 
   void select(const Block& block, int64_t head);
 
-  // Fills `negated_query` and `score` for up to kRows rows, with -inf for non-members.
-  void compute(std::span<const BlockRow> rows);
+  // Fill `score`, with -inf for non-members and padding. The first also fills `negated_query`.
+  void compute(FullRows batch);
+  void compute(const ThinRows& batch);
 
-  // What dropout multiplies the weights from `column` on by.
-  HOPGT_INLINE Vector dropout_factor(const BlockRow& row, int column) const {
+  // -(q + the type embedding)
+  template <class C>
+  HOPGT_INLINE C load_negated_query(const BlockRow& row, int64_t channel) const {
+    C query = C::load(q_[row.row] + channel);
+    for (int i = 0; i < C::kWidth / C::kStep; ++i) {
+      query[i] = -query[i];
+      if (type_emb_) query[i] -= C::load(type_emb_[row.type_pair] + channel, i);
+    }
+    return query;
+  }
+
+  // What dropout multiplies a row's weights by, from the place `at` of `score` on.
+  template <class Batch>
+  HOPGT_INLINE Vector dropout_factor(const Batch& batch, int row, int at) {
     using Bits = simd::Vec<uint32_t>;
-    const uint32_t stream = random_stream(*problem_.labels.seed.at<int64_t>(), row.row, head_);
-    const Bits bits =
-        random_bits(stream, simd::iota<Bits>() + static_cast<uint32_t>(first_column_ + column));
+    const Bits columns = std::is_same_v<Batch, ThinRows>
+                             ? simd::load<Bits>(thin_columns_.data() + at)
+                             : simd::iota<Bits>() + static_cast<uint32_t>(at - batch.start(row));
+    const uint32_t stream = random_stream(seed_, batch.rows[row].row, head_);
+    const Bits bits = random_bits(stream, columns + static_cast<uint32_t>(first_column_));
     return bits >= problem_.settings.drop_below ? simd::splat<Vector>(problem_.settings.kept_scale)
                                                 : Vector{};
   }
@@ -177,12 +198,16 @@ class Scores {
   void transpose(const View& tensor, Matrix& out, int64_t first_channel = 0) const;
 
   const float slope;
-  Matrix negated_query, score;
-  Matrix keys;  // [width, kColumns]
+  Matrix negated_query;
+  Matrix keys;  // [width, kColumns], if there are full rows
+  Buffer<float> score;
 
  private:
   const Attention& problem_;
+  const int64_t seed_;
   int64_t first_column_ = 0, head_ = 0;
+  Rows<float> q_{nullptr, 0}, type_emb_{nullptr, 0};  // Of the selected head.
+  Buffer<uint32_t> thin_columns_;                     // Beside `score`, with dropout.
   alignas(64) float of_key_[kColumns] = {};
   Lookahead ahead_;
 };

@@ -7,6 +7,9 @@
 #include "cpu/simd.h"
 #include "view.h"
 
+// For a lambda whose loops need all the registers.
+#define HOPGT_APART __attribute__((noinline))
+
 namespace hopgt {
 
 // `N` consecutive vectors of type `V`, held in registers.
@@ -29,20 +32,25 @@ struct Chunk {
   HOPGT_INLINE void add_to(T* to) const {
     for (int i = 0; i < N; ++i) add(to, i, vectors[i]);
   }
+  // A vector whose lanes add up to the dot product.
+  HOPGT_INLINE V dot(const Chunk& other) const {
+    V sum = vectors[0] * other[0];
+    for (int i = 1; i < N; ++i) sum += vectors[i] * other[i];
+    return sum;
+  }
   HOPGT_INLINE V& operator[](int i) { return vectors[i]; }
   HOPGT_INLINE V operator[](int i) const { return vectors[i]; }
 
   V vectors[N];
 };
 
-// Calls body<V, N>(first channel) for chunks of falling powers of two, while a whole vector is
-// left.
+// Calls body<V, N>(first channel) for chunks of up to N vectors, while a whole vector is left.
 template <class T, int N, int Lanes = simd::kLanes<T>, class Body>
 HOPGT_INLINE int64_t for_each_whole_chunk(int64_t width, Body body, int64_t channel = 0) {
   for (; width - channel >= N * Lanes; channel += N * Lanes) {
     body.template operator()<simd::Vec<T, Lanes>, N>(channel);
   }
-  if constexpr (N > 1) return for_each_whole_chunk<T, N / 2, Lanes>(width, body, channel);
+  if constexpr (N > 1) return for_each_whole_chunk<T, N - 1, Lanes>(width, body, channel);
   return channel;
 }
 
@@ -64,6 +72,7 @@ struct Rows {
   }
   explicit operator bool() const { return first; }
   HOPGT_INLINE T* operator[](int64_t row) const { return first + row * stride; }
+  HOPGT_INLINE Rows from(int64_t channel) const { return {first + channel, stride}; }
 
   T* first;
   int64_t stride;

@@ -46,6 +46,7 @@ class SharedGradient {
 
 struct Saved {
   View z, softmax, dz;
+  std::vector<float> means;  // dz · z as [sets, H], for blocks.
 };
 
 template <class T>

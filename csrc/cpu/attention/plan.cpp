@@ -1,7 +1,6 @@
 #include "cpu/attention/plan.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <span>
 
@@ -66,7 +65,7 @@ Plan::Plan(const Attention& problem, int threads)
   const auto& [inputs, sets, labels, settings] = problem;
   const auto counts = values(sets.counts), starts = values(sets.starts);
   const int64_t listed = sets.members.numel();
-  int64_t pairs = 0, direct_pairs = 0, bitmaps = 0, bitmap_pairs = 0;
+  int64_t pairs = 0, direct_pairs = 0, bitmaps = 0, bitmap_pairs = 0, longest = 0;
   bool intact = true;
   for (size_t set = 0; set < counts.size();) {
     for (int64_t hop = 0; hop < sets_per_row; ++hop, ++set) {
@@ -76,6 +75,7 @@ Plan::Plan(const Attention& problem, int threads)
                                      : count <= listed - starts[set]);
       pairs += count;
       direct_pairs += hop == direct_set ? count : 0;
+      longest = std::max(longest, count);
       bitmaps += dense;
       bitmap_pairs += dense ? count : 0;
     }
@@ -110,16 +110,10 @@ Plan::Plan(const Attention& problem, int threads)
     spans = equal_spans(counts, cost, parts);
   }
 
-  if (bitmaps && inputs.q.dtype == DType::kFloat32 && settings.negative_slope >= 0 &&
-      settings.negative_slope <= 1) {
+  if ((bitmaps || is_long_list(longest)) && num_nodes >= 64 && inputs.q.dtype == DType::kFloat32 &&
+      settings.negative_slope >= 0 && settings.negative_slope <= 1) {
     block_rows = rows_with_small_queries(inputs);
   }
-}
-
-void Plan::keep_out_of_blocks(const View& by_set) {
-  const int64_t size = by_set.shape[1] * by_set.shape[2] * by_set.shape[3];
-  for (size_t row = 0; row < block_rows.size(); ++row)
-    block_rows[row] &= all_within(by_set.at<float>() + row * size, size, FLT_MAX);
 }
 
 }  // namespace hopgt

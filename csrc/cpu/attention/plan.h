@@ -30,8 +30,10 @@ struct Plan {
   // Throws if the sets or labels point outside their tensors.
   Plan(const Attention& problem, int threads);
 
-  // Rows with inf or NaN in their part of a [T, S, H, Dv] would pass it on to non-members.
-  void keep_out_of_blocks(const View& by_set);
+  bool may_join_blocks(int64_t row) const { return !block_rows.empty() && block_rows[row]; }
+
+  // Whether a list of hop 1 has enough members to be treated as a bitmap. Edges may repeat.
+  bool is_long_list(int64_t count) const { return sets_per_row > 1 && count > num_nodes / 16; }
 
   int parts() const { return static_cast<int>(spans.size()); }
 

@@ -11,15 +11,19 @@
 namespace hopgt {
 namespace {
 
-constexpr int kListTile = 512;     // Scattered rows of k, v and their gradients must fit in L2.
-constexpr int kBitmapBatch = 512;  // Sets that share one sweep over the columns.
+constexpr int kListTile = 512;  // Scattered rows of k, v and their gradients must fit in L2.
+constexpr int kBitmapBatch = Block::kMostRows;  // Sets that share one sweep over the columns.
 // Fewer rows, or fewer members beyond those that pay for the rows, do not repay the transposes.
-constexpr int kMinBlockRows = 8, kMinBlockSurplus = 48;
+constexpr int kMinFullRows = 8, kMinFullSurplus = 48;
+constexpr int kMinBlockSurplus = 128;  // Pairs beyond two a row, to repay the passes over columns.
 
-// Of 64 columns: where a row takes the same time in a block as in a tile.
-int min_block_members(const AttentionInputs& inputs) {
-  const int64_t members = std::min<int64_t>(4 + (inputs.k.shape[2] + inputs.v.shape[2]) / 18, 14);
-  return static_cast<int>(simd::kBytes == 64 ? members : members * 3 / 2);
+// Of 64 columns: where a full row takes the same time as a thin one. A thin row gains with the
+// channels that it has in each pass over its members, and a ragged width takes several passes.
+int min_full_members(const AttentionInputs& inputs) {
+  constexpr int kLanes = simd::kLanes<float>;
+  const int passes = std::max(1, std::popcount<uint64_t>(inputs.k.shape[2] % kLanes));
+  const int64_t channels = (inputs.k.shape[2] + inputs.v.shape[2]) / passes;
+  return static_cast<int>(10 + 38 * channels / (channels + 3 * kLanes));
 }
 
 [[maybe_unused]] constexpr auto kBitPositions = [] {
@@ -76,8 +80,9 @@ class Tiler {
         node_type_(labels_.node_type.at<int64_t>()),
         num_types_(problem.inputs.type_emb.shape[1]),
         needs_edges_(problem.inputs.edge_emb || (labels_.seed && labels_.edge_ids)),
+        words_(ceil_div<int64_t>(plan.num_nodes, 64)),
         list_stripe_(list_stripe(problem, plan)),
-        min_block_members_(min_block_members(problem.inputs)) {
+        min_full_members_(min_full_members(problem.inputs)) {
     direct_.has_edges = true;
   }
 
@@ -89,12 +94,12 @@ class Tiler {
       const int64_t begin = set == from.set ? from.offset : 0;
       const int64_t end = set == to.set ? to.offset : count;
       if (is_bitmap(hop, count, plan_.num_nodes)) {
-        const int64_t words = sets_.bitmaps.shape[1];
-        bitmaps_[num_bitmaps_++] = {set, row, sets_.bitmaps.at<uint64_t>(starts[set]),
-                                    begin * words / count, end * words / count};
-        if (num_bitmaps_ == kBitmapBatch) sweep_bitmaps();
+        add_bitmap({set, row, sets_.bitmaps.at<uint64_t>(starts[set]), begin * words_ / count,
+                    end * words_ / count});
       } else if (needs_edges_ && hop == plan_.direct_set) {
         add_list<true>(direct_, set, row, sets_.members.at<int32_t>(starts[set]), begin, end);
+      } else if (plan_.may_join_blocks(row) && plan_.is_long_list(count)) {
+        add_as_bitmap({set, row, sets_.members.at<int32_t>(starts[set]), begin, end});
       } else if (list_stripe_ && (end - begin) * list_stripe_ >= kGroup * plan_.num_nodes) {
         lists_.push_back({set, row, sets_.members.at<int32_t>(starts[set]), begin, end});
         if (lists_.size() == kBitmapBatch) sweep_lists();
@@ -110,7 +115,13 @@ class Tiler {
   }
 
  private:
-  using Words = std::array<uint64_t, kBitmapBatch>;  // The same word of each bitmap.
+  using Choice = std::array<uint64_t, kBitmapBatch / 64>;  // A bit for each bitmap.
+
+  // The same word of each bitmap.
+  struct Words {
+    std::array<uint64_t, kBitmapBatch> of;
+    Choice left;  // Those with members that no block has taken.
+  };
 
   struct Bitmap {
     int64_t set, row;
@@ -154,13 +165,32 @@ class Tiler {
     lists_.clear();
   }
 
+  void add_bitmap(const Bitmap& bitmap) {
+    for_blocks_[num_bitmaps_ / 64] |= uint64_t{plan_.may_join_blocks(bitmap.row)}
+                                      << num_bitmaps_ % 64;
+    bitmaps_[num_bitmaps_++] = bitmap;
+    if (num_bitmaps_ == kBitmapBatch) sweep_bitmaps();
+  }
+
+  void add_as_bitmap(const List& list) {
+    std::vector<uint64_t>& words = converted_[num_bitmaps_];
+    words.assign(words_, 0);
+    uint64_t word = 0;  // Members ascend, so each word is built in a register.
+    for (int64_t i = list.begin, last = 0; i < list.end; ++i) {
+      const int64_t member = list.members[i], index = member >> 6;
+      word = (word & -uint64_t{index == std::exchange(last, index)}) | uint64_t{1} << (member & 63);
+      words[index] = word;
+    }
+    add_bitmap({list.set, list.row, words.data(), 0, words_});
+  }
+
   // A stripe at a time, so that its rows of k and v stay in L1 while every set passes over them.
   void sweep_bitmaps() {
     if (num_bitmaps_ == 0) return;
     flush(plain_);
     plain_.scattered = plan_.stripe_shift > 6;
     const int stripe_words = 1 << (plan_.stripe_shift - 6);
-    const int64_t words = sets_.bitmaps.shape[1];
+    const int64_t words = words_;
     const auto first_owned = [&](int64_t word) {
       while (word < words && owner_ != kAnyOwner && plan_.owner(64 * word) != owner_)
         word += stripe_words;
@@ -179,65 +209,83 @@ class Tiler {
     flush(plain_);
     plain_.scattered = true;
     num_bitmaps_ = 0;
+    for_blocks_ = {};
   }
 
   void load_words(int64_t word, Words& words) const {
-    for (int i = 0; i < num_bitmaps_; ++i) {
-      const Bitmap& bitmap = bitmaps_[i];
-      __builtin_prefetch(bitmap.words + word + 8);
-      words[i] = word >= bitmap.begin && word < bitmap.end ? bitmap.words[word] : 0;
+    words.left = {};
+    for (int first = 0; first < num_bitmaps_; first += 64) {
+      uint64_t left = 0;
+      for (int i = std::min(first + 64, num_bitmaps_) - 1; i >= first; --i) {
+        const Bitmap& bitmap = bitmaps_[i];
+        __builtin_prefetch(bitmap.words + word + 8, 0, 2);
+        const uint64_t bits = word >= bitmap.begin && word < bitmap.end ? bitmap.words[word] : 0;
+        words.of[i] = bits;
+        left = 2 * left + (bits != 0);
+      }
+      words.left[first / 64] = left;
     }
   }
 
-  // Zeroes the words that the block takes.
+  static HOPGT_INLINE void for_each(const Choice& choice, auto visit) {
+    for (int part = 0; part < std::ssize(choice); ++part) {
+      for (uint64_t bits = choice[part]; bits; bits &= bits - 1)
+        visit(64 * part + std::countr_zero(bits));
+    }
+  }
+
   void offer_block(int64_t word, int64_t next_word, Words& words) {
     constexpr int kColumns = Block::kColumns;
-    const int64_t first = kColumns * word;
-    if (plan_.block_rows.empty() || first + kColumns > plan_.num_nodes) return;
+    // The last block reaches back into the one before, so that it has all its columns.
+    const int64_t first = std::min(kColumns * word, plan_.num_nodes - kColumns);
+    const int overlap = static_cast<int>(kColumns * word - first);
+    if (plan_.block_rows.empty() || (owner_ != kAnyOwner && plan_.owner(first) != owner_)) return;
     const int64_t* types = node_type_ ? node_type_ + first : nullptr;
     if (types && std::count(types, types + kColumns, *types) < kColumns) return;
-    const auto chosen = choose([&](int i) {
-      return (std::popcount(words[i]) >= min_block_members_) & plan_.block_rows[bitmaps_[i].row];
-    });
-    if (std::ssize(chosen) < kMinBlockRows) return;
-    int surplus = 0;
-    for (size_t index = 0; index < chosen.size(); ++index) {
-      const Bitmap& bitmap = bitmaps_[chosen[index]];
+
+    Choice chosen = {};
+    std::ranges::transform(words.left, for_blocks_, chosen.begin(), std::bit_and{});
+    // Rows go by falling number of members, which makes the lengths of their loops predictable.
+    int places[kColumns + 1] = {}, rows = 0, pairs = 0, full = 0, surplus = 0, last = 0;
+    for_each(chosen, [&](int i) { ++places[std::popcount(words.of[last = i])]; });
+    for (int members = kColumns; members > 0; --members) {
+      const int count = std::exchange(places[members], rows);
+      rows += count, pairs += count * members;
+      if (members >= min_full_members_)
+        full = rows, surplus += count * (members - min_full_members_);
+    }
+    if (pairs < kMinBlockSurplus + 2 * rows) return;
+    if (full < kMinFullRows || surplus < kMinFullSurplus) full = 0;
+    full -= full % Block::kFullStep;
+    for_each(chosen, [&](int i) {
+      const Bitmap& bitmap = bitmaps_[i];
       const int64_t type_pair =
           types ? *labels_.row_type.at<int64_t>(bitmap.row) * num_types_ + *types : 0;
-      block_rows_[index] = {bitmap.set, bitmap.row, type_pair, words[chosen[index]]};
-      surplus += std::popcount(words[chosen[index]]) - min_block_members_;
-    }
-    if (surplus < kMinBlockSurplus) return;
-    if (!visit_.block({first, kColumns * next_word, {block_rows_, chosen.size()}})) return;
-    for (const int i : chosen) words[i] = 0;
+      block_rows_[places[std::popcount(words.of[i])]++] = {bitmap.set, bitmap.row, type_pair,
+                                                           words.of[i] << overlap};
+    });
+    const std::span<const BlockRow> all(block_rows_, rows);
+    const Block block{first, kColumns * next_word, all.first(full), all.subspan(full),
+                      bitmaps_[last].set};
+    if (!visit_.block(block)) return;
+    std::ranges::transform(words.left, chosen, words.left.begin(), std::bit_xor{});
     check_interrupt();
   }
 
   void add_rest_of_stripe(int64_t first, int count) {
-    const auto has_members = [&](int i) {
-      uint64_t any = stripe_[0][i];
-      for (int word = 1; word < count; ++word) any |= stripe_[word][i];
-      return any != 0;
-    };
-    for (const int i : choose(has_members)) {
+    Choice left = {};
+    for (int word = 0; word < count; ++word)
+      std::ranges::transform(left, stripe_[word].left, left.begin(), std::bit_or{});
+    for_each(left, [&](int i) {
       int32_t *const start = plain_.member + plain_.size, *out = start;
       for (int word = 0; word < count; ++word) {
-        out = decode(stripe_[word][i], static_cast<int32_t>(64 * (first + word)), out);
+        const Words& words = stripe_[word];
+        const uint64_t bits = words.of[i] & -(words.left[i / 64] >> i % 64 & 1);
+        out = decode(bits, static_cast<int32_t>(64 * (first + word)), out);
       }
       add_segments(plain_, bitmaps_[i].set, bitmaps_[i].row, static_cast<int>(out - start),
                    Tile::kFull);
-    }
-  }
-
-  // The positions of the bitmaps that pass `test`, without a branch on each.
-  HOPGT_INLINE std::span<const int> choose(auto test) {
-    size_t count = 0;
-    for (int i = 0, end = num_bitmaps_; i < end; ++i) {
-      chosen_[count] = i;
-      count += test(i);
-    }
-    return {chosen_, count};
+    });
   }
 
   // Adopts the `count` ascending members just written past the tile's end, a node type at a time.
@@ -303,14 +351,15 @@ class Tiler {
   const int64_t* node_type_;
   const int64_t num_types_;
   const bool needs_edges_;
-  const int64_t list_stripe_;
-  const int min_block_members_;
+  const int64_t words_, list_stripe_;
+  const int min_full_members_;
   int64_t flushed_ = 0;
   int num_bitmaps_ = 0;
   Tile plain_, direct_;
   Bitmap bitmaps_[kBitmapBatch];
   BlockRow block_rows_[kBitmapBatch];
-  int chosen_[kBitmapBatch];
+  Choice for_blocks_ = {};
+  std::vector<uint64_t> converted_[kBitmapBatch];
   std::vector<Words> stripe_;
   std::vector<List> lists_;
   int32_t other_members_[1 << kMaxStripeShift];

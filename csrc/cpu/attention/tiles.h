@@ -1,5 +1,5 @@
 // Turns lists and bitmaps into what the arithmetic reads: tiles, which list their pairs, and
-// blocks, where so many pairs are present that it is faster to compute the absent ones too.
+// blocks, where many sets share the same few nodes.
 #pragma once
 
 #include <functional>
@@ -45,12 +45,15 @@ struct BlockRow {
   uint64_t members;
 };
 
-// 64 consecutive nodes of one type, and sets that hold many of them.
+// 64 consecutive nodes of one type, and sets that hold some of them.
 struct Block {
-  static constexpr int kColumns = 64;
+  static constexpr int kColumns = 64, kMostRows = 512;
+  static constexpr int kFullStep = 4;  // Full rows come in multiples of this.
 
   int64_t first_column, next_column;  // Of this block, and probably of the next.
-  std::span<const BlockRow> rows;
+  // Full rows compute all their columns, and thin ones their members only.
+  std::span<const BlockRow> full, thin;
+  int64_t last_set;  // The highest among the rows.
 };
 
 struct Visitor {
