@@ -72,11 +72,20 @@ CASES = {
     "tiny: 30 × 8, k = 4": TINY,
     "tiny: 5 queries in 100 × 8": replace(TINY, points=100, queries=5),
     "tiny: 8 graphs of 10 to 40 × 8": replace(TINY, graphs=(8, 10, 40), peers=(FAISS, PADDED)),
+    "tiny: 1 query in 50 × 8": replace(TINY, points=50, queries=1),
+    "tiny: 1 query in 50 × 64": replace(TINY, points=50, width=64, queries=1),
     "300 × 64": Case(points=300),
     "200 × 768": Case(points=200, width=768),
     "1 query in 1,000 × 128": Case(points=1000, width=128, queries=1),
+    "1 query in 1,000 × 128, bfloat16": Case(
+        points=1000, width=128, queries=1, dtype=torch.bfloat16
+    ),
+    "4 queries in 1,000 × 128": Case(points=1000, width=128, queries=4),
     "4,000 graphs of 10 to 40 × 3, k = 6": replace(RAGGED, graphs=(4000, 10, 40), width=3, k=6),
     "1 query in 200,000 × 128": replace(LARGE, points=200_000, queries=1),
+    "1 query in 200,000 × 128, bfloat16": Case(
+        points=200_000, width=128, queries=1, dtype=torch.bfloat16
+    ),
     "30 queries in 200,000 × 128": replace(LARGE, points=200_000, queries=30),
     "30 queries in 200,000 × 3": Case(points=200_000, width=3, queries=30, peers=(*DENSE, TREE)),
     "50,000 queries in 100 × 64, k = 1": Case(points=100, queries=50_000, k=1),

@@ -1,5 +1,7 @@
 """The contract of `knn` and `knn_graph`, on every kernel."""
 
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -152,6 +154,14 @@ def test_strides(search_device):
         assert_exact("knn_graph", search_device, x, k, (torch.arange(140) // 90)[::2])
 
 
+def test_usual_calls_need_no_plan_in_python(instruction_set, monkeypatch):
+    monkeypatch.delattr(sys.modules["hopgt.ops.knn"], "plan_search")
+    x, batch = torch.randn(70, 9), torch.arange(70) // 30
+    for rows in torch.nn.Parameter(x), x[:, 2:5], x.T.contiguous().T, x[:, 0], x.half(), x.double():
+        assert_exact("knn", "cpu", rows, rows[:2], 3)
+        assert_exact("knn_graph", "cpu", rows, 3, batch.int(), batch_size=3)
+
+
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_sparse_layouts(search_device, layout):
@@ -209,6 +219,12 @@ X, BATCH = torch.zeros(4, 3), torch.tensor([0, 0, 1, 1])
         ({"batch_x": BATCH.float()}, TypeError, "batch_x to have dtype"),
         ({"batch_x": -BATCH}, IndexError, "batch_x to be non-negative"),
         ({"batch_y": BATCH, "batch_size": 1}, IndexError, r"batch_y to lie in \[0, 1\)"),
+        ({"batch_x": BATCH, "batch_y": BATCH, "batch_size": 1}, IndexError, r"lie in \[0, 1\)"),
+        ({"batch_x": BATCH - 1, "batch_y": BATCH}, IndexError, "batch_x to be non-negative"),
+        ({"batch_x": BATCH, "batch_y": BATCH[1:]}, ValueError, r"batch_y to have shape \[4\]"),
+        ({"batch_size": -1}, ValueError, "batch_size to be at least 0"),
+        ({"k": 2**63}, ValueError, "k to be at most"),
+        ({"x": X.to(torch.complex64)}, TypeError, "x to have dtype"),
         ({"x": X[:1].expand(2**31, 3)}, ValueError, "rows of x to be at most"),
     ],
 )

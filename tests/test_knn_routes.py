@@ -46,7 +46,9 @@ FLOAT_ROUTES = {
     "few points, wide": (33, 20, 130),
     "few queries": (1500, 5, 19),
     "one query": (1300, 1, 3),
-    "few queries, along the rows": (1101, 3, 45),
+    "few queries, along the rows": (1101, 7, 61),
+    "one query, along the rows": (70, 1, 37),
+    "rounded, then in float32": (140, 100, 133),
 }
 
 
@@ -64,6 +66,34 @@ def test_hard_clouds_in_float32(instruction_set, route, cloud, cosine):
 def test_few_queries_in_float64(instruction_set, cloud, cosine):
     x, y = CLOUDS[cloud](303, 11).double().split([301, 2])
     assert_exact("knn", "cpu", x, y, 6, cosine=cosine)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("cloud", ["gaussian", "grid", "all scales", "words"])
+@pytest.mark.parametrize("route", FLOAT_ROUTES)
+def test_half_types(instruction_set, route, cloud, dtype, cosine):
+    points, queries, width = FLOAT_ROUTES[route]
+    features = CLOUDS[cloud](points + queries, width + 1).to(dtype).nan_to_num()
+    x, y = features[:, 1:].split([points, queries])
+    assert_exact("knn", "cpu", x, y, 6, cosine=cosine)
+    assert_exact("knn", "cpu", x.contiguous(), y.float(), 6, cosine=cosine)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_one_query_in_more_points_than_a_cache_holds(instruction_set, dtype):
+    assert_exact("knn", "cpu", *torch.randn(16_002, 133).to(dtype).split([16_001, 1]), 6)
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_a_small_self_search_of_wide_rows(instruction_set, cloud, cosine):
+    assert_exact("knn_graph", "cpu", CLOUDS[cloud](105, 450), 9, cosine=cosine)
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_a_small_self_search_on_several_threads(threads, loop):
+    assert_exact("knn_graph", "cpu", torch.randn(333, 128), torch.randint(40, [333]), loop=loop)
 
 
 @pytest.mark.parametrize("cosine", [False, True])

@@ -5,7 +5,7 @@
 #include "cpu/group_edges/group_edges.h"
 #include "cpu/hop_partition/hop_partition.h"
 #include "cpu/hop_partition/shortcut.h"
-#include "cpu/knn/knn.h"
+#include "cpu/knn/shortcut.h"
 #include "cpu/parallel.h"
 #include "cpu/selective_scan/selective_scan.h"
 
@@ -63,8 +63,8 @@ void bind(py::module_& module) {
   def_kernel(module, "fill_relations", &fill_relations);
   module.def("partition_small_graph", &partition_small_graph);
   def_kernel(module, "knn", &knn::search);
-  def_kernel(module, "knn_count_edges", &knn::count_edges);
-  def_kernel(module, "knn_sorted", &knn::search_sorted);
+  module.attr("KNN_MOST_ROWS") = knn::kMostRows;
+  module.def("knn_shortcut", &knn::shortcut);
   def_kernel(module, "selective_scan_forward", &selective_scan_forward);
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);

@@ -74,6 +74,7 @@ void check_interrupt() {
 }
 
 void parallel_for(int64_t tasks, int threads, const std::function<void(int64_t, int)>& body) {
+  if (tasks == 1) return check_interrupt(), body(0, 0);  // The set-up shows in a tiny call.
   std::atomic<int64_t> next_task = 0, unfinished = tasks;
   std::atomic<bool> failed = false;
   std::exception_ptr failure;

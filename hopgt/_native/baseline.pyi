@@ -1,8 +1,12 @@
+from collections.abc import Callable
+
 from numpy import ndarray
 from torch import Tensor
 
 # Records are tuples in the order of the C++ struct's fields.
 Record = tuple[object, ...]
+
+KNN_MOST_ROWS: int
 
 class HopSearch: ...
 
@@ -56,23 +60,21 @@ def attention_backward(
     /,
 ) -> None: ...
 def knn(problem: Record, threads: int, /) -> bool: ...
-def knn_count_edges(
-    batch_x: Tensor | None, batch_y: Tensor | None, k: int, skip_self: bool, /
-) -> int: ...
-def knn_sorted(
-    x: Tensor,
-    y: Tensor | None,
-    batch_x: Tensor | None,
-    batch_y: Tensor | None,
-    k: int,
-    cosine: bool,
+def knn_shortcut(
+    x: object,
+    y: object,
+    k: object,
+    batch_x: object,
+    batch_y: object,
+    batch_size: object,
+    cosine: object,
     skip_self: bool,
     flip: bool,
-    edges: Tensor,
-    distances: Tensor | None,
+    return_distance: object,
+    edges_fit: Callable[[int], bool],
     threads: int,
     /,
-) -> bool: ...
+) -> Tensor | tuple[Tensor, Tensor] | None: ...
 def selective_scan_forward(
     inputs: Record,
     cu_seqlens: Tensor | None,

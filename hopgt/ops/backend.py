@@ -73,10 +73,10 @@ def is_plain(value: Any, dtype: torch.dtype, rank: int) -> bool:
     )
 
 
-def searches_in_cpp(tensor: torch.Tensor) -> bool:
-    """Whether the partition and KNN give `tensor` to their C++ kernels as it is. Quick to ask."""
+def searches_in_cpp() -> bool:
+    """Whether the partition and KNN give CPU tensors to their C++ kernels. Quick to ask."""
     # The tests' emulator gives CPU tensors to the CUDA kernels.
-    return tensor.is_cpu and _choice.forced != "reference" and gpu.DEVICE_TYPE != "cpu"
+    return _choice.forced != "reference" and gpu.DEVICE_TYPE != "cpu"
 
 
 def backend_for(name: str, device: torch.device | str) -> Backend:

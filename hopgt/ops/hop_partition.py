@@ -78,7 +78,7 @@ def hop_partition(
     num_targets = num_nodes if targets is None else len(targets)
     _require_memory(16 * max(num_targets, 1) * (num_hops + 1) + 8 * num_nodes, device)
 
-    on_cpu = searches_in_cpp(edge_index)
+    on_cpu = edge_index.is_cpu and searches_in_cpp()
     if not on_cpu and backend_for("hop_partition", device) == "reference":
         return reference.hop_partition(
             edge_index,
@@ -157,7 +157,7 @@ class _CpuSearch:
 
 def _in_range(check: Checks, name: str, ids: Tensor, limit: int | None) -> int:
     """`check.in_range`, in a fraction of its time for the usual tensor."""
-    if is_plain(ids, torch.int64, ids.ndim) and searches_in_cpp(ids):
+    if is_plain(ids, torch.int64, ids.ndim) and searches_in_cpp():
         lowest, highest = _native.cpu.index_bounds(ids, torch.get_num_threads())
         if lowest >= 0 and (limit is None or highest < limit):
             return highest + 1

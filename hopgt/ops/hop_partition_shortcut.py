@@ -17,7 +17,7 @@ def shortcut(edge_index: Any, num_hops: Any, num_nodes: Any, targets: Any) -> Ho
     if not (
         is_plain(edge_index, torch.int64, 2)
         and edge_index.shape[0] == 2
-        and searches_in_cpp(edge_index)
+        and searches_in_cpp()
         and _is_count(num_hops)
         and (num_nodes is None or _is_count(num_nodes))
         and (targets is None or is_plain(targets, torch.int64, 1))

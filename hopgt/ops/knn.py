@@ -9,12 +9,12 @@ from hopgt import _native
 from hopgt.checks import Checks
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu, knn_cuda
-from hopgt.ops.backend import backend_for, eager
+from hopgt.ops.backend import backend_for, eager, searches_in_cpp
 from hopgt.ops.knn_inputs import Points, check_batch, check_features, kernel_features, plan_search
-from hopgt.ops.knn_shortcut import shortcut
 from hopgt.reference.knn import Edges, search
 
 _FLOWS = ("source_to_target", "target_to_source")
+_CPU = torch.device("cpu")
 
 
 @eager
@@ -47,8 +47,11 @@ def knn(
     Returns:
         `[2, E]` int64: (query, point). Queries ascend, each with its nearest point first.
     """
-    if batch_size is None:
-        found = shortcut(x, y, k, batch_x, batch_y, cosine, False, False, return_distance)
+    if searches_in_cpp():  # The usual call is checked, planned and run natively, or else declined.
+        found = _native.cpu.knn_shortcut(
+            x, y, k, batch_x, batch_y, batch_size, cosine, False, False, return_distance,
+            _edges_fit, torch.get_num_threads(),
+        )  # fmt: skip
         if found is not None:
             return found
     check = Checks("knn")
@@ -81,8 +84,11 @@ def knn_graph(
         flow: `"target_to_source"` gives (centre, neighbour).
     """
     flip = flow == "source_to_target"
-    if batch_size is None and flow in _FLOWS:
-        found = shortcut(x, x, k, batch, batch, cosine, not loop, flip, return_distance)
+    if flow in _FLOWS and searches_in_cpp():
+        found = _native.cpu.knn_shortcut(
+            x, x, k, batch, batch, batch_size, cosine, not loop, flip, return_distance,
+            _edges_fit, torch.get_num_threads(),
+        )  # fmt: skip
         if found is not None:
             return found
     check = Checks("knn_graph")
@@ -91,6 +97,10 @@ def knn_graph(
     if flow not in _FLOWS:
         raise ValueError(check.message("flow", f"to be one of {_FLOWS}", repr(flow)))
     return _search(check, points, points, k, batch, batch, cosine, not loop, flip, return_distance)
+
+
+def _edges_fit(count: int, device: torch.device = _CPU) -> bool:
+    return 16 * count <= memory_limit(device)
 
 
 def _search(
@@ -118,7 +128,7 @@ def _search(
 
     is_self = x is y and batch_x is batch_y
     plan = plan_search(len(x.rows), len(y.rows), k, batch_x, batch_y, skip_self, device)
-    if 16 * plan.edges > memory_limit(device):
+    if not _edges_fit(plan.edges, device):
         raise MemoryError(
             f"{check.operator_name}: {plan.edges:,} edges do not fit in memory; use a smaller k"
         )

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hopgt import _native
 from hopgt.checks import FLOAT_DTYPES, Checks, accumulation_dtype
 from hopgt.reference.knn import inverse_power_of_two, rescale_rows
 
-MOST_ROWS = 2**31 - 2**10  # The kernels number points, padded to whole tiles, with int32.
 _DENSEST_SPARSE = 0.1  # Sparse tensors with a larger share of entries are searched as dense ones.
 
 
@@ -47,7 +47,7 @@ def check_features(check: Checks, name: str, rows: Any, width: int | str) -> Poi
     check.tensor(
         name, rows if stand_in is None else stand_in.expand(rows.shape), ["N", width], FLOAT_DTYPES
     )
-    check.integer(f"the number of rows of {name}", len(rows), highest=MOST_ROWS)
+    check.integer(f"the number of rows of {name}", len(rows), highest=_native.cpu.KNN_MOST_ROWS)
     values = rows = rows.detach()
     if is_sparse:
         rows = rows.to_sparse_coo()

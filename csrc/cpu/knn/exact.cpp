@@ -1,5 +1,6 @@
 #include "cpu/knn/exact.h"
 
+#include "cpu/knn/halves.h"
 #include "cpu/parallel.h"
 
 namespace hopgt::knn {
@@ -7,8 +8,8 @@ namespace {
 
 // Lane i is Σ_f term(rows[i][f], query[f]). The terms are computed along the rows and transposed,
 // so that each lane adds its own in order.
-template <class Real, class Term>
-HOPGT_INLINE Doubles sum_in_order(const Real* const (&rows)[kDoubles], const Real* query,
+template <class Stored, class Real, class Term>
+HOPGT_INLINE Doubles sum_in_order(const Stored* const (&rows)[kDoubles], const Real* query,
                                   int64_t width, Term term) {
   Doubles sums = {};
   int64_t feature = 0;
@@ -74,12 +75,12 @@ void Graph::position(Side side, int64_t index, double* out) const {
 }
 
 void Graph::measure(int64_t query, const int32_t* points, int64_t size, double* distances) const {
-  with_real_type(problem.x.values, [&]<class Real>(Real) {
-    const Real* const of_query = row<Real>(Side::kQueries, query);
+  with_stored_type(problem.x.values, [&]<class Stored>(Stored) {
+    const auto* const of_query = row<Computed<Stored>>(Side::kQueries, query);
     for (int64_t first = 0; first < size; first += kDoubles) {
-      const Real* rows[kDoubles];
+      const Stored* rows[kDoubles];
       for (int i = 0; i < kDoubles; ++i) {
-        rows[i] = row<Real>(Side::kPoints, points[std::min(first + i, size - 1)]);
+        rows[i] = row<Stored>(Side::kPoints, points[std::min(first + i, size - 1)]);
       }
       const auto product = [](Doubles a, Doubles b) { return unfused_product(a, b); };
       const auto square = [](Doubles a, Doubles b) { return unfused_product(a - b, a - b); };

@@ -11,6 +11,7 @@ enum class Side { kPoints, kQueries };
 class Graph {
  public:
   // Without `keeps_norms`, only `measure` may be used on the points, and finds their norms anew.
+  // The points may then have a half type.
   Graph(const Problem& problem, Segment segment, int threads, bool keeps_norms = true);
 
   int64_t count(int64_t query) const { return problem.count(segment.y_begin + query); }

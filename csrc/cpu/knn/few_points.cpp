@@ -113,7 +113,11 @@ bool suits_few_points(const Problem& problem, Segment segment, int64_t k) {
   if (!is_dense_float32(problem) || segment.points() > kMostPoints) return false;
   if (k > kMostNeighbors || problem.width > kWidest) return false;
   const int64_t steps = segment.points() * (problem.width + 2 * k + 2);
-  if (2 * segment.queries() < kFloats) return steps <= 4000;
+  if (suits_few_queries(problem, segment)) {  // Roughly, in cycles.
+    const int64_t for_a_query = 400 + segment.points() * (problem.width / kFloats + 3) * 2 / 3;
+    const int64_t panels = ceil_div<int64_t>(segment.queries(), kFloats);
+    if (panels * steps > 600 + segment.queries() * for_a_query) return false;
+  }
   return steps <= 3000 * kFloats || segment.points() <= 6 * kFloats;
 }
 

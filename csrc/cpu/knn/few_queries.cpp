@@ -12,6 +12,11 @@ namespace {
 
 constexpr int kMostQueries = 96, kBlock = 256, kPanels = 2, kGroup = kPanels * kFloats;
 
+// Transposing the points pays once it spares enough sums across the lanes.
+bool suits_panels(const Problem& problem, int64_t queries) {
+  return is_dense_float32(problem) && (problem.width < 12 || queries > 1 + problem.width / 8);
+}
+
 // A thread's estimates from all queries to a block of points.
 class BlockEstimates {
  public:
@@ -19,7 +24,9 @@ class BlockEstimates {
       : graph_(graph),
         scales_(scales),
         padded_width_(round_up(graph.problem.width, kFloats)),
-        features_(allocate<Floats>(kPanels * padded_width_)),
+        features_(suits_panels(graph.problem, graph.queries)
+                      ? allocate<Floats>(kPanels * padded_width_)
+                      : nullptr),
         estimates_(allocate<Floats>(round_up(graph.queries, kTileRows) * kBlock / kFloats)) {}
 
   float* of(int64_t query) const {
@@ -28,10 +35,13 @@ class BlockEstimates {
 
   // Gives false if the margin does not hold for some of them.
   bool compute(int64_t begin, int64_t size) {
-    const bool suits_rows = graph_.queries == 1 && graph_.problem.width >= 12;
-    const int32_t highest = !is_dense_float32(graph_.problem) ? by_rows<double>(begin, size)
-                            : suits_rows                      ? by_rows<float>(begin, size)
-                                                              : by_panels(begin, size);
+    int32_t highest;
+    if (suits_panels(graph_.problem, graph_.queries)) {
+      highest = by_panels(begin, size);
+    } else {
+      with_stored_type(graph_.problem.x.values,
+                       [&]<class Stored>(Stored) { highest = by_rows<Stored>(begin, size); });
+    }
     for (int64_t query = 0; query < graph_.queries; ++query) {
       std::fill(of(query) + size, of(query) + round_up(size, kTileColumns), kInfinity<float>);
     }
@@ -40,18 +50,34 @@ class BlockEstimates {
 
  private:
   // Both give the bits of the estimate of the largest size. NaN is above all.
-  template <class Real>
-  int32_t by_rows(int64_t begin, int64_t size) {
-    using Bits = simd::Vec<int32_t, PointRows<Real>::kRows>;
+  template <class Stored>
+  [[gnu::noinline]] int32_t by_rows(int64_t begin, int64_t size) {
+    using Rows = PointRows<Stored>;
+    using Bits = simd::Vec<int32_t, Rows::kRows>;
+    const int64_t row_bytes = graph_.problem.width * sizeof(Stored);
+    const bool streams =
+        graph_.queries == 1 && row_bytes >= 256 && graph_.points * row_bytes > 1 << 22;
+    const int64_t ahead = ceil_div<int64_t>(4096, row_bytes) + (streams ? 0 : Rows::kUsuallyAtOnce);
     Bits highest = {};
-    for (int64_t done = 0; done < size; done += PointRows<Real>::kRows) {
-      PointRows<Real> points(graph_, begin + done, size - done);
+    for (int64_t done = 0; done < size; done += Rows::kRows) {
+      Rows points(graph_, size - done, [&](int lane) { return begin + done + lane; }, ahead);
       if (graph_.problem.cosine && !points.find_scales()) return INT32_MAX;
-      for (int64_t query = 0; query < graph_.queries; ++query) {
-        const auto values = points.estimate(query, scales_);
-        store(of(query) + done, values);
-        highest = simd::max(highest, (Bits)values & INT32_MAX);
-      }
+      int64_t query = 0;
+      const auto in_tiles = [&]<int Queries>(std::integral_constant<int, Queries>) HOPGT_INLINED {
+        for (; query + Queries <= graph_.queries; query += Queries) {
+          typename Rows::Estimates values[Queries];
+          const auto scale = [&](int64_t row) { return scales_[row]; };
+          Queries == 1 && streams ? points.template estimate<1>(query, scale, values)
+                                  : points.estimate(query, scale, values);
+          for (int q = 0; q < Queries; ++q) {
+            store(of(query + q) + done, values[q]);
+            highest = simd::max(highest, (Bits)values[q] & INT32_MAX);
+          }
+        }
+      };
+      if constexpr (simd::kRegisters > 16) in_tiles(std::integral_constant<int, 4>{});
+      in_tiles(std::integral_constant<int, 2>{});
+      in_tiles(std::integral_constant<int, 1>{});
     }
     return simd::reduce_max(highest);
   }
@@ -95,8 +121,12 @@ class BlockEstimates {
 
 bool suits_few_queries(const Problem& problem, Segment segment) {
   if (problem.x.row_starts || problem.is_self) return false;
-  return problem.width > 0 && problem.width <= FloatMargin::kWidest &&
-         segment.queries() <= (is_dense_float32(problem) ? kMostQueries : 8);
+  // Only float32 has panels. Where a half type would gain from them, it is better widened.
+  const int64_t most = is_dense_float32(problem) ? kMostQueries
+                       : problem.x.values.is_half()
+                           ? std::min<int64_t>(kMostQueries, 2 + problem.width / 4)
+                           : 8;
+  return problem.width > 0 && problem.width <= FloatMargin::kWidest && segment.queries() <= most;
 }
 
 bool search_few_queries(const Problem& problem, Segment segment, Team team) {
@@ -104,8 +134,11 @@ bool search_few_queries(const Problem& problem, Segment segment, Team team) {
   const RowScales scales(graph, Side::kQueries);
   const std::vector<int32_t> query_ids = all_rows(graph.queries);
   const FloatMargin margin(problem);
-  // Long runs of blocks keep each thread's reads in order.
-  const int64_t run = kBlock * ceil_div<int64_t>(1 << 19, kBlock * (problem.width + graph.queries));
+  // Long runs keep each thread's reads in order. Another thread gains from about half a megabyte.
+  const int64_t words = problem.width * (problem.x.values.dtype == DType::kFloat64 ? 2 : 1);
+  const int64_t steps = graph.points * (words + 16) * (graph.queries + 2) / 3;
+  const int64_t shares = std::max(steps >> 20, std::clamp<int64_t>(steps >> 17, 1, team.size()));
+  const int64_t run = round_up(ceil_div(graph.points, shares), kTileColumns);
   const int64_t runs = ceil_div(graph.points, run);
   team = team.first(std::min<int64_t>(team.size(), runs));
   std::vector<Shortlists> lists;

@@ -108,6 +108,38 @@ class Filter {
                  });
   }
 
+  // The same for one block. Threads would wait for each other's lists, so all estimates come first.
+  void search_half_a_block(Team team) const {
+    const int64_t size = points_.size(), panels = ceil_div<int64_t>(size, kFloats);
+    const int64_t padded = round_up(size, kTileColumns), stride = padded + kFloats;
+    const auto vectors = allocate<Floats>(panels * stride);
+    float* const matrix = reinterpret_cast<float*>(vectors.get());
+    parallel_for(panels, team.size(), [&](int64_t task, int) {
+      const int64_t first = (panels - 1 - task) * kFloats;  // The longest go first.
+      float* const rows = matrix + first * stride;
+      for (int row = 0; row < kFloats; row += kTileRows) {
+        queries_.estimate(first + row, points_, 0, first + kFloats, rows + row * stride, stride);
+      }
+      for (int64_t column = 0; column < first; column += kFloats) {
+        Floats square[kFloats];
+        for (int i = 0; i < kFloats; ++i) square[i] = load<Floats>(rows + i * stride + column);
+        transpose(square);
+        for (int i = 0; i < kFloats; ++i) store(matrix + (column + i) * stride + first, square[i]);
+      }
+    });
+    parallel_for(panels, team.size(), [&](int64_t task, int thread) {
+      const Range rows = block_at(task, kFloats, size);
+      Shortlists lists = queries_.shortlists(graph_, rows.begin, rows.end - rows.begin);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        float* const estimates = matrix + row * stride;
+        std::fill(estimates + size, estimates + padded, kInfinity<float>);
+        if (graph_.problem.skip_self) estimates[row] = kInfinity<float>;
+        lists.offer_block(row - rows.begin, estimates, points_.ids(), padded, team[thread]);
+        lists.finish(row - rows.begin, team[thread]);
+      }
+    });
+  }
+
  private:
   int64_t place_of_self(int64_t row) const {
     return graph_.problem.skip_self ? place_of_point_[queries_.id(row)] : -1;
@@ -146,6 +178,9 @@ void search_around(const std::vector<double>& centre, const Graph& graph,
     // With a large k, selecting costs more than the products, and whole rows select faster.
     const bool shares_tiles = has_many_blocks && graph.most_neighbors() * 4096 <
                                                      graph.points * (graph.problem.width + 64);
+    if (graph.points <= kLargestBlock && graph.problem.width >= 128) {
+      return filter.search_half_a_block(team);
+    }
     shares_tiles ? filter.search_half_the_blocks(team) : filter.search_all_blocks(team);
   } else if (has_many_blocks && queries.size() <= 512 && !graph.problem.skip_self) {
     stream_points(graph, point_ids, queries, centre, team);

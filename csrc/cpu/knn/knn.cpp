@@ -1,6 +1,10 @@
 #include "cpu/knn/knn.h"
 
+#include <atomic>
+
+#include "cpu/knn/halves.h"
 #include "cpu/knn/routes.h"
+#include "cpu/knn/runs.h"
 #include "cpu/parallel.h"
 
 namespace hopgt::knn {
@@ -55,25 +59,21 @@ void search_graph(const Problem& problem, Segment segment, Team team) {
   }
 }
 
-// Infinite or NaN if a feature is. `rows` are contiguous.
+// Infinite or NaN if a feature is.
 template <class Real>
 double magnitude_of(const View& rows, int threads) {
   using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
-  constexpr int64_t kRun = 1 << 16;
-  const int64_t size = rows.numel();
-  const auto of_run = [&](int64_t run) {
-    const Real* const values = rows.at<Real>();
+  std::atomic<Bits> of_all = 0;
+  for_each_run<Real>(rows, threads, [&](const Real* values, int64_t, int64_t size) {
     Bits highest = 0;  // Without the sign, floats are in the order of their bits.
-    for (int64_t i = run * kRun, end = std::min(size, i + kRun); i < end; ++i) {
+    for (int64_t i = 0; i < size; ++i) {
       highest =
           std::max(highest, std::bit_cast<Bits>(values[i]) & std::numeric_limits<Bits>::max());
     }
-    return highest;
-  };
-  if (size <= kRun) return std::bit_cast<Real>(of_run(0));
-  std::vector<Bits> highest(ceil_div(size, kRun));
-  parallel_for(highest.size(), threads, [&](int64_t run, int) { highest[run] = of_run(run); });
-  return std::bit_cast<Real>(std::ranges::max(highest));
+    for (Bits known = of_all; known < highest && !of_all.compare_exchange_weak(known, highest);) {
+    }
+  });
+  return std::bit_cast<Real>(of_all.load());
 }
 
 // Roughly, in cycles.
@@ -90,15 +90,23 @@ bool search(Problem problem, int threads) {
   double total = 0;
   for (int64_t graph = 0; graph < graphs; ++graph) total += cost(problem, problem.segment(graph));
   threads = static_cast<int>(std::clamp<double>(total / kSmallestTask, 1, threads));
-  std::vector<Nearest> scratch(threads);
-  const Team team(scratch);
-  if (std::isnan(problem.magnitude)) {
+  Nearest alone;
+  std::vector<Nearest> several(threads > 1 ? threads : 0);
+  const Team team = threads > 1 ? Team(several) : Team(&alone, 1);
+  const Widened queries(problem.y.values, threads);
+  problem.y.values = queries.view();
+  const bool is_measured = !std::isnan(problem.magnitude);
+  if (!is_measured) {
     // Few queries need just one pass over the points, so another would double their time.
     const Segment all = {0, problem.x.values.shape[0], 0, problem.y.values.shape[0]};
     if (graphs == 1 && problem.segment(0).points() == all.points() &&
         has_few_queries(problem, all) && search_few_queries(problem, all, team)) {
       return true;
     }
+  }
+  const Widened points(problem.is_self ? queries.view() : problem.x.values, threads);
+  problem.x.values = points.view();
+  if (!is_measured) {
     const auto measure =
         problem.x.values.dtype == DType::kFloat32 ? magnitude_of<float> : magnitude_of<double>;
     const double of_x = measure(problem.x.values, threads);

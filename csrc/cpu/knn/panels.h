@@ -15,9 +15,12 @@ struct FloatMargin {
   static constexpr int64_t kWidest = 1 << 16;
   static constexpr float kLargestEstimate = 0x1p120f;
 
-  explicit FloatMargin(const Problem& problem)
-      : growth(1 + 0x1p-24f * (2.1f * (problem.cosine ? 0 : problem.width) + 16)),
-        slack(problem.cosine ? 0x1p-24f * (4.2f * problem.width + 40) : 0x1p-100f) {}
+  explicit FloatMargin(const Problem& problem) : FloatMargin(problem, problem.width) {}
+
+  // For sums in which no term passes through more than `depth` additions.
+  FloatMargin(const Problem& problem, int64_t depth)
+      : growth(1 + 0x1p-24f * (2.1f * (problem.cosine ? 0 : depth) + 16)),
+        slack(problem.cosine ? 0x1p-24f * (4.2f * depth + 40) : 0x1p-100f) {}
 
   float growth, slack;
 };
@@ -77,11 +80,13 @@ class RowScales {
     scales_.resize(side == Side::kPoints ? graph.points : graph.queries);
     for (int64_t row = 0; row < std::ssize(scales_); ++row) {
       const double scale = graph.normalizer(side, row);
-      // An infinite norm's inverse is 0 too, but then its products are not finite.
-      in_range_ &= scale == 0 || (scale >= 0x1p-40 && scale <= 0x1p40);
+      in_range_ &= allows(scale);
       scales_[row] = in_range_ ? static_cast<float>(scale) : 0;
     }
   }
+
+  // An infinite norm's inverse is 0 too, but then its products are not finite.
+  static bool allows(double scale) { return scale == 0 || (scale >= 0x1p-40 && scale <= 0x1p40); }
 
   // Whether the margin holds for their norms.
   bool in_range() const { return in_range_; }

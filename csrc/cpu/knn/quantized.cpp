@@ -96,35 +96,49 @@ Quantized::Quantized(const Graph& graph, Side side, std::span<const int32_t> ids
   });
 }
 
-void Quantized::estimate(int64_t row, const Quantized& points, int64_t begin, int64_t end,
-                         float* out, int64_t out_stride) const {
+template <int Vectors>
+HOPGT_INLINE void Quantized::estimate_tile(int64_t row, const Quantized& points, int64_t column,
+                                           float* out, int64_t out_stride) const {
   const int64_t pairs = pairs_;
   const auto* rows = reinterpret_cast<const int32_t*>(&panels_[row / kFloats * pairs]);
   rows += row % kFloats;
-  for (int64_t column = begin; column < end; column += kTileColumns) {
-    const Ints* const columns = &points.panels_[column / kFloats * pairs];
-    Ints dots[kTileRows][kTileVectors] = {};
-    for (int64_t pair = 0; pair < pairs; ++pair) {
+  const Ints* const columns = &points.panels_[column / kFloats * pairs];
+  Ints dots[kTileRows][Vectors] = {};
+  for (int64_t pair = 0; pair < pairs; ++pair) {
 #pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r) {
-        const Ints of_row = splat<Ints>(rows[pair * kFloats + r]);
+    for (int r = 0; r < kTileRows; ++r) {
+      const Ints of_row = splat<Ints>(rows[pair * kFloats + r]);
 #pragma GCC unroll 8
-        for (int v = 0; v < kTileVectors; ++v) {
-          dots[r][v] += dot_pairs(of_row, columns[v * pairs + pair]);
-        }
-      }
+      for (int v = 0; v < Vectors; ++v) dots[r][v] += dot_pairs(of_row, columns[v * pairs + pair]);
     }
+  }
 #pragma GCC unroll 8
-    for (int v = 0; v < kTileVectors; ++v) {
-      const int64_t first = column + v * kFloats;
-      const Floats scales = load<Floats>(&points.scales_[first]) * -2;
-      const Floats squared_norms = load<Floats>(&points.squared_norms_[first]);
+  for (int v = 0; v < Vectors; ++v) {
+    const int64_t first = column + v * kFloats;
+    const Floats scales = load<Floats>(&points.scales_[first]) * -2;
+    const Floats squared_norms = load<Floats>(&points.squared_norms_[first]);
 #pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r) {
-        const Floats dot = __builtin_convertvector(dots[r][v], Floats);
-        store(out + r * out_stride + first - begin,
-              dot * (scales * scales_[row + r]) + (squared_norms + squared_norms_[row + r]));
-      }
+    for (int r = 0; r < kTileRows; ++r) {
+      const Floats dot = __builtin_convertvector(dots[r][v], Floats);
+      store(out + r * out_stride + v * kFloats,
+            dot * (scales * scales_[row + r]) + (squared_norms + squared_norms_[row + r]));
+    }
+  }
+}
+
+void Quantized::estimate(int64_t row, const Quantized& points, int64_t begin, int64_t end,
+                         float* out, int64_t out_stride) const {
+  int64_t column = begin;
+  const int64_t filled = std::min(end, round_up(points.size(), kFloats));
+  for (; column + kTileColumns <= filled; column += kTileColumns) {
+    estimate_tile<kTileVectors>(row, points, column, out + (column - begin), out_stride);
+  }
+  for (; column < filled; column += kFloats) {
+    estimate_tile<1>(row, points, column, out + (column - begin), out_stride);
+  }
+  for (; column < end; column += kFloats) {
+    for (int r = 0; r < kTileRows; ++r) {
+      store(out + r * out_stride + (column - begin), splat<Floats>(kInfinity<float>));
     }
   }
 }

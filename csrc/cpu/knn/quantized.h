@@ -22,11 +22,15 @@ class Quantized {
   }
 
   // Estimates the squared distances from kTileRows rows, starting at `row`, to the rows
-  // [begin, end) of `points`. Both ends are multiples of kTileColumns.
+  // [begin, end) of `points`. Both ends are multiples of kFloats.
   void estimate(int64_t row, const Quantized& points, int64_t begin, int64_t end, float* out,
                 int64_t out_stride) const;
 
  private:
+  template <int Vectors>
+  void estimate_tile(int64_t row, const Quantized& points, int64_t column, float* out,
+                     int64_t out_stride) const;
+
   int64_t size_;
   std::vector<int32_t> ids_;        // Padded, as the rows are.
   int64_t pairs_;                   // Of features.

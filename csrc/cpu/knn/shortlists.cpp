@@ -1,15 +1,64 @@
 #include "cpu/knn/shortlists.h"
 
 #include "cpu/knn/ranks.h"
+#include "cpu/knn/rows.h"
 #include "cpu/parallel.h"
 
 namespace hopgt::knn {
+namespace {
+
+// Puts the k nearest of `points` first, in order. A point whose estimate is more than the margin
+// from all others has its rank already. `sort` orders the rest among their own places.
+void sort_first(int k, int32_t* points, const float* estimates, int size, const Margin& margin,
+                float norm, auto sort) {
+  const RoughOrder order(estimates, size);
+  const float kth = order.upper(k - 1), threshold = margin.widen(kth, norm);
+  const float widest = threshold - kth;  // The margin is no wider at smaller estimates.
+  int32_t unclear_ranks[kMostCounted + kFloats], unclear_points[kMostCounted], best[kMostCounted];
+  int unclear = 0;
+  unsigned near_previous = 0;
+  for (int first = 0; first < size; first += kFloats) {
+    const Floats gaps = order.lowers(first + 1) - order.uppers(first);
+    const unsigned near_next = at_most(gaps, splat<Floats>(widest));
+    const unsigned in_reach = at_most(order.lowers(first), splat<Floats>(threshold));
+    const unsigned chosen = (near_previous | near_next | near_next << 1) & in_reach;
+    unclear += store_chosen(unclear_ranks + unclear, simd::iota<Ints>() + first, chosen);
+    near_previous = near_next >> (kFloats - 1);
+  }
+  for (int rank = 0; rank < k; ++rank) best[rank] = points[order.place(rank)];
+  if (unclear > 0) {
+    for (int i = 0; i < unclear; ++i) unclear_points[i] = points[order.place(unclear_ranks[i])];
+    sort(unclear_points, unclear);
+    for (int i = 0; i < unclear; ++i) best[unclear_ranks[i]] = unclear_points[i];
+  }
+  std::copy_n(best, k, points);
+}
+
+// Fills whole vectors of `estimates`. Gives false if FloatMargin does not hold for some of them.
+bool estimate_listed(const Graph& graph, int64_t query, const int32_t* points, int size,
+                     float* estimates) {
+  const double scale = graph.normalizer(Side::kQueries, query);
+  if (!is_dense_float32(graph.problem) || !RowScales::allows(scale)) return false;
+  if (graph.problem.width > FloatMargin::kWidest) return false;
+  for (int done = 0; done < size; done += kFloats) {
+    PointRows<float> rows(graph, size - done, [&](int lane) { return points[done + lane]; });
+    if (graph.problem.cosine && !rows.find_scales()) return false;
+    Floats values[1];
+    rows.estimate(query, [&](int64_t) { return static_cast<float>(scale); }, values);
+    if (simd::any(~(values[0] <= FloatMargin::kLargestEstimate))) return false;
+    store(estimates + done, values[0]);
+  }
+  return true;
+}
+
+}  // namespace
 
 Shortlists::Shortlists(const Graph& graph, std::span<const int32_t> ids, Margin margin,
                        const float* squared_norms)
     : graph_(graph),
       ids_(ids),
       margin_(margin),
+      are_rounded_(squared_norms),
       lists_(ids.size()),
       thresholds_(round_up(ids.size(), kTileColumns), -kInfinity<float>) {
   int64_t total = 0;
@@ -132,37 +181,27 @@ void Shortlists::offer_block(int64_t query, const float* estimates, const int32_
   for (int i = 0; i < count; ++i) offer(query, ids[hits[i]], estimates[hits[i]], scratch);
 }
 
-// A point whose estimate is more than the margin from all others has its rank already. Only the
-// rest need exact distances, which order them among their own places.
-void Shortlists::write_by_estimates(int64_t query, Nearest& scratch) const {
+void Shortlists::write_by_estimates(int64_t query, Nearest& scratch) {
   const List& list = lists_[query];
-  const RoughOrder order(&estimates_[list.start], list.size);
-  const float kth = order.upper(list.k - 1), threshold = margin_.widen(kth, list.norm);
-  const float margin = threshold - kth;  // It is no wider at smaller estimates.
-  int32_t unclear_ranks[kMostCounted + kFloats];
-  int unclear = 0;
-  unsigned near_previous = 0;
-  for (int first = 0; first < list.size; first += kFloats) {
-    const Floats gaps = order.lowers(first + 1) - order.uppers(first);
-    const unsigned near_next = at_most(gaps, splat<Floats>(margin));
-    const unsigned in_reach = at_most(order.lowers(first), splat<Floats>(threshold));
-    const unsigned chosen = (near_previous | near_next | near_next << 1) & in_reach;
-    unclear += store_chosen(unclear_ranks + unclear, simd::iota<Ints>() + first, chosen);
-    near_previous = near_next >> (kFloats - 1);
-  }
-  const int32_t* const listed = &points_[list.start];
-  int64_t points[kMostCounted];
-  for (int rank = 0; rank < list.k; ++rank) points[rank] = listed[order.place(rank)];
-  if (unclear > 0) {
-    int32_t unclear_points[kMostCounted];
+  const auto sort_exactly = [&](int32_t* points, int size) {
     double distances[kMostCounted];
-    for (int i = 0; i < unclear; ++i) unclear_points[i] = listed[order.place(unclear_ranks[i])];
-    graph_.measure(id(query), unclear_points, unclear, distances);
-    scratch.reset(unclear);
-    for (int i = 0; i < unclear; ++i) scratch.add({distances[i], unclear_points[i]});
-    const int32_t* rank = unclear_ranks;
-    for (const Neighbor& point : scratch.trim()) points[*rank++] = point.index;
-  }
+    graph_.measure(id(query), points, size, distances);
+    scratch.reset(size);
+    for (int i = 0; i < size; ++i) scratch.add({distances[i], points[i]});
+    for (const Neighbor& point : scratch.trim()) *points++ = static_cast<int32_t>(point.index);
+  };
+  // Rounding to integers leaves most ranks of wide rows open, and float32 settles nearly all.
+  const auto sort = [&](int32_t* points, int size) {
+    const int64_t width = graph_.problem.width;
+    alignas(64) float finer[kMostCounted];
+    if (!are_rounded_ || width < 96 || !estimate_listed(graph_, id(query), points, size, finer)) {
+      return sort_exactly(points, size);
+    }
+    const FloatMargin margin(graph_.problem, PointRows<float>::depth(width));
+    sort_first(size, points, finer, size, Margin(margin.growth, margin.slack), 0, sort_exactly);
+  };
+  int32_t* const points = &points_[list.start];
+  sort_first(list.k, points, &estimates_[list.start], list.size, margin_, list.norm, sort);
   write_edges(graph_.problem, graph_.segment.y_begin + id(query), graph_.segment.x_begin,
               [&](int64_t rank) { return points[rank]; });
 }

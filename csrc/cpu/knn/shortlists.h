@@ -73,12 +73,13 @@ class Shortlists {
   void lower_threshold(int64_t query, float kth_estimate);
   void shrink(int64_t query, int64_t tolerance);
   void settle(int64_t query, Nearest& nearest, double* distances) const;
-  void write_by_estimates(int64_t query, Nearest& scratch) const;
+  void write_by_estimates(int64_t query, Nearest& scratch);
   void make_room(int64_t query, Nearest& scratch);
 
   const Graph& graph_;
   const std::span<const int32_t> ids_;
   const Margin margin_;
+  const bool are_rounded_;  // Whether the estimates are those of rows rounded to integers.
   std::vector<List> lists_;
   std::vector<float> thresholds_;
   std::unique_ptr<float[]> estimates_;

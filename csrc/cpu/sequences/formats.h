@@ -20,7 +20,15 @@ struct Plain {
 
 struct BFloat16 {
   using Stored = Halves;
-  static Floats widen(Halves value) { return (Floats)(__builtin_convertvector(value, Bits) << 16); }
+  static Floats widen(Halves value) {
+#if defined(__AVX512F__)  // GCC converts in two halves.
+    return (Floats)((Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)value) << 16);
+#elif defined(__AVX2__)
+    return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)value) << 16);
+#else
+    return (Floats)(__builtin_convertvector(value, Bits) << 16);
+#endif
+  }
   static Halves narrow(Floats value) {
     const Bits bits = (Bits)value, nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector(value == value ? nearest_even : splat<Bits>(0x7FC0), Halves);
