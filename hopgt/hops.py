@@ -44,19 +44,17 @@ class Hops:
         node_type: Tensor | None,
         edge_type: Tensor | None,
     ) -> "Hops":
-        hops = object.__new__(cls)
-        vars(hops).update(  # A frozen class's constructor takes longer than a tiny search.
-            targets=targets,
-            counts=stored.counts,
-            num_nodes=num_nodes,
-            node_type=node_type,
-            edge_type=edge_type,
-            _starts=stored.starts,
-            _members=stored.members,
-            _bitmaps=stored.bitmaps,
-            _num_node_types=_limit(node_type),
-            _num_relations=_limit(edge_type),
+        counts, *layout = stored
+        limits = _limit(node_type), _limit(edge_type)
+        return cls._from_fields(
+            (targets, counts, num_nodes, node_type, edge_type, *layout, *limits)
         )
+
+    @classmethod
+    def _from_fields(cls, values: Sequence[object]) -> "Hops":
+        """A frozen class's constructor takes longer than a tiny search."""
+        hops = object.__new__(cls)
+        vars(hops).update(zip(_FIELD_NAMES, values, strict=True))
         return hops
 
     @property
@@ -227,6 +225,9 @@ class Hops:
             and not (num_nodes % 64 and (self._bitmaps[:, -1] >> num_nodes % 64).any())
         ):
             raise ValueError("the sets do not match their counts")
+
+
+_FIELD_NAMES = tuple(field.name for field in fields(Hops))
 
 
 def _limit(ids: Tensor | None) -> int:

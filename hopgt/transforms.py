@@ -46,13 +46,14 @@ class AddHops(BaseTransform):
                     f"got {self.target_type!r}"
                 )
             targets = (graph.node_type == node_types.index(self.target_type)).nonzero()[:, 0]
-        data.hops = ops.hop_partition(
-            _edges(graph),
+        stored = graph.to_dict()  # Each look-up in a `Data` takes as long as a tiny search.
+        data["hops"] = ops.hop_partition(
+            _edges(stored),
             self.num_hops,
             num_nodes=graph.num_nodes,
             targets=targets,
-            node_type=graph.get("node_type"),
-            edge_type=graph.get("edge_type"),
+            node_type=stored.get("node_type"),
+            edge_type=stored.get("edge_type"),
             max_per_hop=self.max_per_hop,
         )
         return data

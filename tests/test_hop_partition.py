@@ -12,7 +12,6 @@ from scipy.sparse.csgraph import dijkstra
 
 import hopgt
 from hopgt import hop_partition
-from hopgt.ops.hop_partition_shortcut import shortcut
 from tests import graphs
 
 PATH = torch.tensor([[0, 1], [1, 2]])
@@ -166,22 +165,49 @@ def test_one_hop_with_repeats_loops_and_rows_of_every_length(instruction_set, ma
     assert_equals_reference("cpu", torch.stack([source, destination]), 1, max_per_hop=max_per_hop)
 
 
+@pytest.mark.parametrize("num_nodes", [1, 30, 64, 65, 200, 257, 512, 513])
 @given(
-    sizes=st.tuples(st.integers(1, 140), st.integers(0, 400), st.integers(0, 4)),
-    num_targets=st.sampled_from([None, 0, 1, 70]),
+    sizes=st.tuples(st.integers(0, 700), st.integers(0, 4)),
+    num_targets=st.sampled_from([None, 0, 1, 9, 70]),
     spare_nodes=st.sampled_from([None, 0, 3]),
+    typed=st.sampled_from(["", "", "nodes", "edges", "nodes and edges"]),
 )
-def test_the_shortcut_for_small_graphs(instruction_set, sizes, num_targets, spare_nodes):
-    num_nodes, num_edges, num_hops = sizes
+def test_the_shortcut_for_small_graphs(
+    instruction_set, monkeypatch, num_nodes, sizes, num_targets, spare_nodes, typed
+):
+    monkeypatch.setattr(sys.modules["hopgt.ops.hop_partition"], "_CpuSearch", None)
+    num_edges, num_hops = sizes
     torch.manual_seed(num_edges)
     edge_index = graphs.random_edges(num_nodes, num_edges)
-    targets = None if num_targets is None else torch.randint(num_nodes, [num_targets])
-    num_nodes = None if spare_nodes is None else num_nodes + spare_nodes
-    hops = shortcut(edge_index, num_hops, num_nodes, targets)
-    expected = hopgt.reference.hop_partition(
-        edge_index, num_hops, num_nodes=num_nodes, targets=targets
-    )
-    assert_same_hops(pickle.loads(pickle.dumps(hops)), expected)
+    options = {
+        "targets": None if num_targets is None else torch.randint(num_nodes, [num_targets]),
+        "num_nodes": None if spare_nodes is None else num_nodes + spare_nodes,
+        "node_type": torch.randint(3, [num_nodes + (spare_nodes or 0)])
+        if "nodes" in typed
+        else None,
+        "edge_type": torch.randint(500, [num_edges]) if "edges" in typed else None,
+    }
+    hops = pickle.loads(pickle.dumps(hop_partition(edge_index, num_hops, **options)))
+    expected = hopgt.reference.hop_partition(edge_index, num_hops, **options)
+    assert_same_hops(hops, expected)
+    assert hops._num_node_types == expected._num_node_types
+    assert hops._num_relations == expected._num_relations
+
+
+@pytest.mark.parametrize("num_targets", [1, 2, 9, 16, 17, 32, 33])
+def test_few_targets_among_many_edges(instruction_set, num_targets):
+    edge_index = graphs.random_edges(5000, 15_003)
+    targets = edge_index[1, torch.linspace(0, 15_002, num_targets).long()]
+    assert_equals_reference("cpu", edge_index, 2, targets=targets)
+
+
+@pytest.mark.parametrize("bad", [-1, -(2**32), 9, 2**31, 2**32 + 1, 2**63 - 1])
+@pytest.mark.parametrize("place", [0, 77, -1])
+def test_one_bad_index_in_a_small_graph(instruction_set, place, bad):
+    edge_index = torch.ones(2, 101, dtype=torch.int64)
+    edge_index.view(-1)[place] = bad
+    with pytest.raises(IndexError, match=rf"\[0, 9\), got {bad}"):
+        hop_partition(edge_index, 1, num_nodes=9)
 
 
 @pytest.mark.parametrize(("bad", "message"), [(-1, "got -1"), (9, r"\[0, 9\), got 9")])

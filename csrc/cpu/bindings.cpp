@@ -56,7 +56,7 @@ void bind(py::module_& module) {
   module.def("instruction_sets", &instruction_sets);
   def_kernel(module, "group_edges", &group_edges);
   py::class_<HopSearch>(module, "HopSearch", py::module_local());
-  def_kernel(module, "index_bounds", &index_bounds);
+  module.def("index_limit", &index_limit);
   def_kernel(module, "prepare_hops", &prepare_hops);
   def_kernel(module, "count_hops", &count_hops);
   def_kernel(module, "fill_hops", &fill_hops);

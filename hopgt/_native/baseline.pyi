@@ -1,6 +1,5 @@
 from collections.abc import Callable
 
-from numpy import ndarray
 from torch import Tensor
 
 # Records are tuples in the order of the C++ struct's fields.
@@ -12,7 +11,7 @@ class HopSearch: ...
 
 def instruction_sets() -> list[str]: ...
 def group_edges(edge_index: Tensor, grouped: Record, threads: int, /) -> None: ...
-def index_bounds(indices: Tensor, threads: int, /) -> tuple[int, int]: ...
+def index_limit(indices: Tensor, threads: int, /) -> int | None: ...
 def prepare_hops(
     edge_index: Tensor,
     num_nodes: int,
@@ -41,8 +40,14 @@ def edge_sets(
     /,
 ) -> bool: ...
 def partition_small_graph(
-    edge_index: Tensor, num_hops: int, num_nodes: int, targets: Tensor | None, /
-) -> tuple[tuple[ndarray, ...], int] | None: ...
+    edge_index: object,
+    num_hops: object,
+    num_nodes: object,
+    targets: object,
+    node_type: object,
+    edge_type: object,
+    /,
+) -> Record | None: ...
 def attention_forward(
     problem: Record,
     z: Tensor,

@@ -61,18 +61,6 @@ def use_backend(backend: Backend) -> Iterator[None]:
         _choice.forced = previous
 
 
-def is_plain(value: Any, dtype: torch.dtype, rank: int) -> bool:
-    """Whether `value` is a contiguous CPU tensor of no subclass, as the shortcuts need."""
-    return (
-        type(value) is torch.Tensor
-        and value.dtype is dtype
-        and value.is_cpu
-        and value.layout is torch.strided
-        and value.ndim == rank
-        and value.is_contiguous()
-    )
-
-
 def searches_in_cpp() -> bool:
     """Whether the partition and KNN give CPU tensors to their C++ kernels. Quick to ask."""
     # The tests' emulator gives CPU tensors to the CUDA kernels.

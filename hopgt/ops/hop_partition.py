@@ -11,9 +11,8 @@ from hopgt.checks import Checks
 from hopgt.hops import Hops
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu
-from hopgt.ops.backend import backend_for, eager, is_plain, searches_in_cpp
+from hopgt.ops.backend import backend_for, eager, searches_in_cpp
 from hopgt.ops.hop_partition_cuda import CudaSearch
-from hopgt.ops.hop_partition_shortcut import shortcut
 from hopgt.reference.random import draw_seed
 
 _PROBE_TARGETS = 512
@@ -47,9 +46,13 @@ def hop_partition(
         max_per_hop: keeps a uniform sample of at most this many nodes of each set.
         generator: seeds that sample.
     """
-    is_bare = node_type is None and edge_type is None and max_per_hop is None and generator is None
-    if is_bare and (small := shortcut(edge_index, num_hops, num_nodes, targets)) is not None:
-        return small
+    if max_per_hop is None and generator is None and searches_in_cpp():
+        # A small graph is checked, allocated and searched natively. Any other is declined.
+        small = _native.cpu.partition_small_graph(
+            edge_index, num_hops, num_nodes, targets, node_type, edge_type
+        )
+        if small is not None:
+            return Hops._from_fields(small)
     check = Checks("hop_partition")
     edge_index, stated_nodes = as_edge_index(edge_index)
     check.indices("edge_index", edge_index, [2, "E"])
@@ -59,7 +62,7 @@ def hop_partition(
     if node_type is not None:
         check.indices("node_type", node_type, ["N" if num_nodes is None else num_nodes])
         num_nodes = check.integer("num_nodes", len(node_type), highest=sets.MAX_NODES)
-        check.in_range("node_type", node_type)
+        _in_range(check, "node_type", node_type, None)
     if num_nodes is None:
         num_nodes = stated_nodes
     needed_nodes = _in_range(check, "edge_index", edge_index, num_nodes)
@@ -69,7 +72,7 @@ def hop_partition(
     num_nodes = check.integer("num_nodes", num_nodes or needed_nodes, highest=sets.MAX_NODES)
     if edge_type is not None:
         check.indices("edge_type", edge_type, [edge_index.size(1)])
-        check.in_range("edge_type", edge_type)
+        _in_range(check, "edge_type", edge_type, None)
     if max_per_hop is not None:
         max_per_hop = check.integer("max_per_hop", max_per_hop, lowest=1)
     if generator is not None and not isinstance(generator, torch.Generator):
@@ -157,10 +160,9 @@ class _CpuSearch:
 
 def _in_range(check: Checks, name: str, ids: Tensor, limit: int | None) -> int:
     """`check.in_range`, in a fraction of its time for the usual tensor."""
-    if is_plain(ids, torch.int64, ids.ndim) and searches_in_cpp():
-        lowest, highest = _native.cpu.index_bounds(ids, torch.get_num_threads())
-        if lowest >= 0 and (limit is None or highest < limit):
-            return highest + 1
+    needed = _native.cpu.index_limit(ids, torch.get_num_threads()) if searches_in_cpp() else None
+    if needed is not None and (limit is None or needed <= limit):
+        return needed
     return check.in_range(name, ids, limit)
 
 

@@ -11,6 +11,37 @@
 namespace hopgt {
 namespace {
 
+using Bounds = std::pair<int64_t, int64_t>;
+
+// Valid indices fit 31 bits, and only AVX-512 has minima and maxima of 64.
+Bounds bounds_of(std::span<const int64_t> values) {
+  using Longs = simd::Vec<int64_t>;
+  constexpr size_t kLongs = simd::kSize<Longs>, kChains = 4;
+  Longs bits = {};
+  simd::Ints low[kChains], high[kChains] = {};
+  std::ranges::fill(low, (simd::Ints)simd::splat<Longs>(INT32_MAX));
+  size_t done = 0;
+  for (; done + kChains * kLongs <= values.size(); done += kChains * kLongs) {
+    HOPGT_UNROLL
+    for (size_t chain = 0; chain < kChains; ++chain) {
+      const Longs some = simd::load<Longs>(&values[done + chain * kLongs]);
+      bits |= some;
+      low[chain] = simd::min(low[chain], (simd::Ints)some);
+      high[chain] = simd::max(high[chain], (simd::Ints)some);
+    }
+  }
+  int64_t lowest = INT64_MAX, highest = INT64_MIN;
+  if (simd::any(bits & ~int64_t{INT32_MAX})) done = 0;
+  for (size_t chain = 0; done && chain < kChains; ++chain) {
+    lowest = std::min(lowest, -simd::reduce_max(-(Longs)low[chain]));
+    highest = std::max(highest, simd::reduce_max((Longs)high[chain]));
+  }
+  for (const int64_t value : values.subspan(done)) {
+    lowest = std::min(lowest, value), highest = std::max(highest, value);
+  }
+  return {lowest, highest};
+}
+
 // A pass that reads the edges in order is several times faster than grouping them.
 bool may_reach_little(int64_t edges, int64_t num_nodes, int64_t targets, int64_t num_hops) {
   if (edges < 512 || num_hops > 6) return false;
@@ -54,15 +85,10 @@ std::optional<std::vector<int64_t>> reached_edges(const View& edge_index, int64_
 }  // namespace
 
 std::pair<int64_t, int64_t> index_bounds(View indices, int threads) {
-  using Bounds = std::pair<int64_t, int64_t>;
   constexpr int64_t kRun = 1 << 16;
   const int64_t size = indices.numel(), *values = indices.at<int64_t>();
   const auto of_run = [&](int64_t run) {
-    int64_t lowest = INT64_MAX, highest = INT64_MIN;
-    for (int64_t i = run * kRun, end = std::min(size, i + kRun); i < end; ++i) {
-      lowest = std::min(lowest, values[i]), highest = std::max(highest, values[i]);
-    }
-    return Bounds{lowest, highest};
+    return bounds_of({values + run * kRun, values + std::min(size, (run + 1) * kRun)});
   };
   if (size <= kRun) return size ? of_run(0) : Bounds{0, -1};
   std::vector<Bounds> runs(ceil_div(size, kRun));

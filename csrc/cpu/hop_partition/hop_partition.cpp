@@ -126,7 +126,8 @@ bool cut_patches(const HopSearch& search, std::span<const int64_t> rows, PatchSe
   return true;
 }
 
-// `Layout.of` in hopgt/sets.py.
+}  // namespace
+
 std::pair<int64_t, int64_t> lay_out(const View& counts, const View& starts, int64_t num_nodes) {
   const int64_t *count = counts.at<int64_t>(), rows = counts.shape[0], hops = counts.shape[1];
   int64_t *start = starts.at<int64_t>(), members = 0, bitmaps = 0;
@@ -140,8 +141,6 @@ std::pair<int64_t, int64_t> lay_out(const View& counts, const View& starts, int6
   }
   return {members, bitmaps};
 }
-
-}  // namespace
 
 std::unique_ptr<HopSearch> prepare_hops(View edge_index, int64_t num_nodes, View targets,
                                         int64_t num_hops, int64_t keep, int64_t seed, bool with_ids,

@@ -41,6 +41,9 @@ std::unique_ptr<HopSearch> prepare_hops(View edge_index, int64_t num_nodes, View
                                         int64_t num_hops, int64_t keep, int64_t seed, bool with_ids,
                                         int threads);
 
+// `Layout.of` in hopgt/sets.py: writes `starts`, and gives the numbers of members and of bitmaps.
+std::pair<int64_t, int64_t> lay_out(const View& counts, const View& starts, int64_t num_nodes);
+
 // Writes `counts` and `starts`, and gives the numbers of listed members and of bitmaps.
 std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View counts, View starts,
                                        int threads);

@@ -1,61 +1,115 @@
-// A small graph's whole partition in one call, for the bindings. Allocating its five tensors in
-// torch, and passing them in, would take longer than the search.
+// A small graph's whole partition in one call, for the bindings. The checks and the allocations of
+// hopgt/ops/hop_partition.py would take longer than the search. This words no error. It declines
+// with None, and the general way then says what is wrong.
 #pragma once
-
-#include <pybind11/numpy.h>
 
 #include <numeric>
 
-#include "casters.h"
+#include "cpu/hop_partition/bit_matrix.h"
 #include "cpu/hop_partition/hop_partition.h"
+#include "tensors.h"
 
 namespace hopgt {
 
-// Uninitialised, with one or two dimensions.
-template <class T>
-std::pair<py::array, View> new_array(int rank, int64_t rows, int64_t columns = 1) {
-  const std::vector<py::ssize_t> shape{rows, columns};
-  py::array_t<T> array(py::array::ShapeContainer(shape.begin(), shape.begin() + rank));
-  const DType dtype = sizeof(T) == 4 ? DType::kInt32 : DType::kInt64;
-  const View view{array.mutable_data(), dtype, rank, {rows, columns}, {columns, 1}};
-  return {std::move(array), view};
+// Contiguous int64 indices that are not negative, or None.
+struct Indices {
+  static constexpr int64_t kFew = 1 << 17;
+
+  static std::optional<Indices> of(py::handle value, int64_t most, int threads) {
+    if (value.is_none()) return Indices{};
+    const std::optional<View> view = plain_view(value);
+    if (!view || view->dtype != DType::kInt64) return {};
+    if (view->numel() > most || (view->numel() && !view->is_contiguous())) return {};
+    std::optional<py::gil_scoped_release> release;
+    if (view->numel() > kFew) release.emplace();
+    const auto [lowest, highest] = index_bounds(*view, threads);
+    if (lowest < 0 || highest == INT64_MAX) return {};
+    return Indices{*view, highest + 1};
+  }
+
+  static std::optional<Indices> few(py::handle value, int rank) {
+    const std::optional<Indices> indices = of(value, kFew, 1);
+    return indices && indices->view && indices->view.rank != rank ? std::nullopt : indices;
+  }
+
+  // So that a later change by the caller cannot reach a kernel unchecked.
+  NewTensor copy() const {
+    const NewTensor own = new_tensor(DType::kInt64, 1, view.shape[0]);
+    std::copy_n(view.at<int64_t>(), view.shape[0], own.view.at<int64_t>());
+    return own;
+  }
+
+  View view;
+  int64_t limit = 0;  // The smallest number above them all.
+};
+
+// The check of the general way, in a fraction of torch's time.
+inline py::object index_limit(py::handle value, int threads) {
+  const std::optional<Indices> indices = Indices::of(value, INT64_MAX, threads);
+  return indices ? py::object(py::int_(indices->limit)) : py::none();
 }
 
-// The targets and the four arrays of `Sets`, and the number of nodes, which is found here if it is
-// given as -1. None unless the graph is small and all indices are in range. They are contiguous.
-inline py::object partition_small_graph(View edge_index, int64_t num_hops, int64_t num_nodes,
-                                        View chosen) {
-  constexpr int64_t kMostEdges = 1 << 16, kMostNodes = 1 << 16, kMostHops = 32;
+inline NewTensor all_nodes(int64_t num_nodes) {
+  const NewTensor nodes = new_tensor(DType::kInt64, 1, num_nodes);
+  std::iota(nodes.view.at<int64_t>(), nodes.view.at<int64_t>(num_nodes), 0);
+  return nodes;
+}
+
+// Gives the fields of `Hops`, in their order.
+inline py::object partition_small_graph(py::handle edge_index, py::handle hop_count,
+                                        py::handle node_count, py::handle chosen_nodes,
+                                        py::handle node_type, py::handle edge_type) {
+  constexpr int64_t kMostNodes = 1 << 16, kMostHops = 32;
   constexpr int64_t kMostSteps = 1 << 20;  // With more, other threads could help.
-  const int64_t edges = edge_index.shape[1];
-  const auto is_small = [&](int64_t nodes) {
-    const int64_t rows = chosen ? chosen.numel() : nodes;
-    return nodes <= kMostNodes && rows <= kMostSteps / (edges + nodes + kMostHops);
-  };
-  if (edges > kMostEdges || num_hops > kMostHops || !is_small(std::max<int64_t>(num_nodes, 0))) {
+  const auto num_hops = plain_count(hop_count, kMostHops);
+  const auto stated_nodes = plain_count(node_count, kMostNodes);
+  if (!num_hops || !(stated_nodes || node_count.is_none())) return py::none();
+  const auto ends = Indices::few(edge_index, 2);
+  if (!ends || ends->view.shape[0] != 2) return py::none();
+  const auto chosen = Indices::few(chosen_nodes, 1);
+  const auto node_types = Indices::few(node_type, 1), edge_types = Indices::few(edge_type, 1);
+  if (!chosen || !node_types || !edge_types) return py::none();
+  const int64_t edges = ends->view.shape[1], needed = std::max(ends->limit, chosen->limit);
+  const int64_t nodes =
+      stated_nodes.value_or(node_types->view ? node_types->view.shape[0] : needed);
+  const int64_t rows = chosen->view ? chosen->view.shape[0] : nodes;
+  if (nodes < needed || nodes > kMostNodes || rows > kMostSteps / (edges + nodes + kMostHops) ||
+      (node_types->view && node_types->view.shape[0] != nodes) ||
+      (edge_types->view && edge_types->view.shape[0] != edges)) {
     return py::none();
   }
-  const auto [lowest_end, highest_end] = index_bounds(edge_index, 1);
-  const auto [lowest_target, highest_target] = index_bounds(chosen, 1);
-  const int64_t highest = std::max(highest_end, highest_target);
-  if (std::min(lowest_end, lowest_target) < 0 || highest >= kMostNodes) return py::none();
-  if (num_nodes < 0) num_nodes = highest + 1;
-  if (highest >= num_nodes || !is_small(num_nodes)) return py::none();
 
-  const int64_t rows = chosen ? chosen.numel() : num_nodes;
-  const auto targets = new_array<int64_t>(1, rows);
-  int64_t* const ids = targets.second.at<int64_t>();
-  chosen ? void(std::copy_n(chosen.at<int64_t>(), rows, ids)) : std::iota(ids, ids + rows, 0);
-  const auto search = prepare_hops(edge_index, num_nodes, chosen, num_hops, num_nodes, 0, false, 1);
-  const auto counts = new_array<int64_t>(2, rows, num_hops + 1);
-  const auto starts = new_array<int64_t>(2, rows, num_hops + 1);
-  const auto [listed, dense] = count_hops(*search, targets.second, counts.second, starts.second, 1);
-  const auto members = new_array<int32_t>(1, listed);
-  const auto bitmaps = new_array<int64_t>(2, dense, ceil_div<int64_t>(num_nodes, 64));
-  fill_hops(*search, members.second, bitmaps.second, 1);
-  return py::make_tuple(
-      py::make_tuple(targets.first, counts.first, starts.first, members.first, bitmaps.first),
-      num_nodes);
+  const NewTensor targets = chosen->view ? chosen->copy() : all_nodes(nodes);
+  const NewTensor counts = new_tensor(DType::kInt64, 2, rows, *num_hops + 1);
+  const NewTensor starts = new_tensor(DType::kInt64, 2, rows, *num_hops + 1);
+  NewTensor members, bitmaps, relations{py::none(), {}};
+  const auto allocate = [&](std::pair<int64_t, int64_t> sizes) {
+    members = new_tensor(DType::kInt32, 1, sizes.first);
+    bitmaps = new_tensor(DType::kInt64, 2, sizes.second, ceil_div<int64_t>(nodes, 64));
+  };
+  const bool is_typed = static_cast<bool>(edge_types->view);
+  if (!is_typed && BitMatrixSearch::suits(nodes, edges, rows)) {
+    const std::span<const int64_t> ids(targets.view.at<int64_t>(), rows);
+    const BitMatrixSearch search(ends->view, nodes, ids, *num_hops);
+    allocate(search.count(counts.view, starts.view));
+    search.fill({counts.view, starts.view, members.view, bitmaps.view});
+  } else {
+    const auto search =
+        prepare_hops(ends->view, nodes, chosen->view, *num_hops, nodes, 0, is_typed, 1);
+    allocate(count_hops(*search, targets.view, counts.view, starts.view, 1));
+    fill_hops(*search, members.view, bitmaps.view, 1);
+    if (is_typed) {
+      int64_t direct = 0;
+      for (int64_t row = 0; row < rows && *num_hops; ++row)
+        direct += *counts.view.at<int64_t>(row, 1);
+      relations = new_tensor(DType::kInt64, 1, direct);
+      if (direct) fill_relations(*search, members.view, edge_types->view, relations.view, 1);
+    }
+  }
+  return py::make_tuple(targets.object, counts.object, nodes,
+                        node_types->view ? node_types->copy().object : py::none(), relations.object,
+                        starts.object, members.object, bitmaps.object, node_types->limit,
+                        index_bounds(relations.view, 1).second + 1);
 }
 
 }  // namespace hopgt

@@ -1,0 +1,63 @@
+"""Tensors reach the kernels through DLPack's table of functions, or else through attributes."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import hopgt
+from tests.support import ROOT
+
+WITHOUT_THE_TABLE = """
+import sys, torch
+if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    del torch.Tensor.__dlpack_c_exchange_api__
+import hopgt, pytest
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-m", "not slow", sys.argv[1]]))
+"""
+PATH = torch.tensor([[0, 1], [1, 2]])
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        torch.clone,
+        torch.nn.Parameter,
+        lambda x: x.as_subclass(Subclass),
+        lambda x: torch._neg_view(-x),
+        lambda x: torch.cat([x + 1, x])[len(x) :],
+        torch.Tensor.to_sparse,
+    ],
+    ids=["plain", "parameter", "subclass", "negated", "offset", "sparse"],
+)
+def test_a_tensor_is_read_by_its_values(disguise):
+    x, y = torch.randn(40, 5), torch.randn(3, 5)
+    assert torch.equal(hopgt.knn(disguise(x), y, 4), hopgt.reference.knn(x, y, 4))
+
+
+def test_a_tensor_that_no_kernel_takes_gets_the_operators_error():
+    with pytest.raises(ValueError, match="y to be on the device of x"):
+        hopgt.knn(torch.ones(3, 2), torch.ones(3, 2, device="meta"), 1)
+    with pytest.raises(TypeError, match="edge_index to have dtype"):
+        hopgt.hop_partition(PATH.short(), 1)
+
+
+def test_small_results_are_ordinary_tensors(tmp_path):
+    hops = hopgt.hop_partition(PATH, 1)
+    results = [*hopgt.knn_graph(torch.randn(9, 2), 2, return_distance=True), *hops._sets]
+    torch.save(results, tmp_path / "results")
+    torch.testing.assert_close(torch.load(tmp_path / "results"), results, rtol=0, atol=0)
+    for result in results:
+        assert type(result) is torch.Tensor
+        assert result.stride() == torch.empty(result.shape).stride()
+        assert torch.equal(result.clone().add_(1), result.share_memory_().add_(1))
+
+
+@pytest.mark.slow
+def test_a_torch_without_the_table():
+    subprocess.run([sys.executable, "-c", WITHOUT_THE_TABLE, __file__], cwd=ROOT, check=True)
