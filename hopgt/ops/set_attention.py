@@ -129,14 +129,22 @@ def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor]:
     return z, softmax
 
 
+def _differentiated(arguments: tuple[Any, ...], for_attr: bool) -> tuple[Any, ...]:
+    """The `Inputs`. The last, `edge_attr`, is mostly data, and its gradient is costly."""
+    return *arguments[: _INPUTS - 1], arguments[_INPUTS - 1] if for_attr else None
+
+
 @torch.library.custom_op(
     "hopgt::set_attention_backward",
     mutates_args=(),
-    schema=f"(Tensor dz, Tensor z, Tensor softmax, {_ARGUMENTS}) -> Tensor[]",
+    schema=f"(Tensor dz, Tensor z, Tensor softmax, bool for_attr, {_ARGUMENTS}) -> Tensor[]",
 )
-def _backward_operator(dz: Tensor, z: Tensor, softmax: Tensor, *arguments: Any) -> list[Tensor]:
-    """The gradients of those `Inputs` that are not None."""
-    given, saved = arguments[:_INPUTS], (_parse(arguments), z, softmax, dz.contiguous())
+def _backward_operator(
+    dz: Tensor, z: Tensor, softmax: Tensor, for_attr: bool, *arguments: Any
+) -> list[Tensor]:
+    """The gradients of those `_differentiated` inputs that are not None."""
+    given = _differentiated(arguments, for_attr)
+    saved = _parse(arguments), z, softmax, dz.contiguous()
     if arguments[-1] == "triton":
         grads = import_module("hopgt.kernels.attention").backward(*saved)
         if given[2] is None:
@@ -153,8 +161,8 @@ _forward_operator.register_fake(_new_outputs)
 
 
 @_backward_operator.register_fake
-def _(dz: Tensor, z: Tensor, softmax: Tensor, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:_INPUTS] if x is not None]
+def _(dz: Tensor, z: Tensor, softmax: Tensor, for_attr: bool, *arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in _differentiated(arguments, for_attr) if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -166,7 +174,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, dz: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     z, softmax, *tensors = ctx.saved_tensors
-    grads = iter([] if dz is None else _backward(dz, z, softmax, *tensors, *ctx.scalars))
+    for_attr = ctx.needs_input_grad[_INPUTS - 1]
+    grads = iter([] if dz is None else _backward(dz, z, softmax, for_attr, *tensors, *ctx.scalars))
     return *[None if x is None else next(grads, None) for x in tensors], None, None, None
 
 

@@ -34,7 +34,8 @@ bool edge_sets(View edge_index, int64_t num_nodes, bool self_loops, View counts,
 
 void attention_forward(const Attention& problem, View z, View softmax, int threads);
 
-// `grads` are contiguous and arrive uninitialised. Those of k and v may be one tensor.
+// `grads` are contiguous and arrive uninitialised. Those of k and v may be one tensor, and
+// that of edge_attr may be None.
 void attention_backward(const Attention& problem, View z, View softmax, View dz,
                         AttentionInputs grads, int threads);
 

@@ -68,30 +68,6 @@ class Lookahead {
   int64_t head_ = 0, row_ = 0, end_ = 0;
 };
 
-// For each row r of one chunk: finish(r, channel, Σ_t term(t, left(r, t), right[t])).
-template <class Left, class Term, class Finish>
-HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right, int64_t channel,
-                          auto chunk, Term term, Finish finish) {
-  using C = decltype(chunk);
-  constexpr int N = C::kWidth / C::kStep, R = N == 1 ? 8 : 4;
-  for (int first = 0; first < rows; first += R) {
-    C sums[R] = {};
-    for (int64_t t = 0; t < depth; ++t) {
-      const C b = C::load(right[t] + channel);
-      HOPGT_UNROLL
-      for (int r = 0; r < R; ++r) {
-        const float a = left(first + r, t);
-        HOPGT_UNROLL
-        for (int i = 0; i < N; ++i) sums[r][i] += term(t, a, b[i]);
-      }
-    }
-    HOPGT_UNROLL
-    for (int r = 0; r < R; ++r) {
-      if (first + r < rows) finish(first + r, channel, sums[r]);
-    }
-  }
-}
-
 // A product whose lanes are the block's columns, stored to out [rows, kColumns].
 template <class Term>
 HOPGT_INLINE void product_by_column(int rows, const Matrix& left, const Matrix& transposed,

@@ -19,12 +19,17 @@ class EdgeFeatures {
   [[gnu::noinline]] GroupRows<T> embed(GroupRows<T> attr) {
     const GroupRows<T> embeddings = rows(0);
     const Rows<T> basis = basis_;
-    for_each_vector<T>(0, width_, [&, features = features_]<class V>(int64_t at) HOPGT_INLINED {
-      V sums[kGroup] = {};
+    for_each_chunk<T, kVectors>(width_, [&, features = features_]<class V, int N>(int64_t at) {
+      Chunk<V, N> sums[kGroup] = {};
       for (int64_t f = 0; f < features; ++f) {
-        for (int j = 0; j < kGroup; ++j) sums[j] += attr[j][f] * simd::load<V>(basis[f] + at);
+        const auto row = Chunk<V, N>::load(basis[f] + at);
+        HOPGT_UNROLL
+        for (int j = 0; j < kGroup; ++j) {
+          for (int i = 0; i < N; ++i) sums[j][i] += attr[j][f] * row[i];
+        }
       }
-      for (int j = 0; j < kGroup; ++j) simd::store(embeddings[j] + at, sums[j]);
+      HOPGT_UNROLL
+      for (int j = 0; j < kGroup; ++j) sums[j].store(embeddings[j] + at);
     });
     return embeddings;
   }
@@ -32,27 +37,42 @@ class EdgeFeatures {
   // Where the gradient of a group's embeddings is added.
   GroupRows<T> gradient() { return rows(kGroup); }
 
-  // Passes that gradient on, and clears it.
-  [[gnu::noinline]] void differentiate(GroupRows<T> attr, GroupRows<T> dattr, Rows<T> dbasis) {
+  [[gnu::noinline]] void differentiate_attr(GroupRows<T> dattr) {
     const GroupRows<T> upstream = gradient();
-    const int64_t width = width_;
-    for (int64_t f = 0, features = features_; f < features; ++f) {
-      const T *basis = basis_[f], values[] = {attr[0][f], attr[1][f], attr[2][f], attr[3][f]};
-      const auto add = [&, to = dbasis[f]]<class V>(int64_t at, V* sums) HOPGT_INLINED {
-        V total = -V{};
-        for (int j = 0; j < kGroup; ++j) {
+    for (int64_t f = 0, features = features_, width = width_; f < features; ++f) {
+      const auto add = [&, basis = basis_[f]]<class V>(int64_t at, V* sums) HOPGT_INLINED {
+        for (int j = 0; j < kGroup; ++j)
           sums[j] += simd::load<V>(basis + at) * simd::load<V>(upstream[j] + at);
-          total += values[j] * simd::load<V>(upstream[j] + at);
-        }
-        simd::add_to(to + at, total);
       };
       const PerPair<T> sums = sum_over<T>(0, width, add);
       for (int j = 0; j < kGroup; ++j) dattr[j][f] = sums[j];
     }
-    std::fill_n(upstream[0], kGroup * width, T{0});
+  }
+
+  // This one comes last, since it clears that gradient.
+  [[gnu::noinline]] void differentiate_basis(GroupRows<T> attr, Rows<T> dbasis) {
+    const GroupRows<T> upstream = gradient();
+    for_each_chunk<T, kVectors>(width_, [&, features = features_]<class V, int N>(int64_t at) {
+      using C = Chunk<V, N>;
+      C taken[kGroup];
+      HOPGT_UNROLL
+      for (int j = 0; j < kGroup; ++j) {
+        for (int i = 0; i < N; ++i) taken[j][i] = take<V>(upstream[j] + at + i * C::kStep);
+      }
+      for (int64_t f = 0; f < features; ++f) {
+        C sum = C::load(dbasis[f] + at);
+        HOPGT_UNROLL
+        for (int j = 0; j < kGroup; ++j) {
+          for (int i = 0; i < N; ++i) sum[i] += attr[j][f] * taken[j][i];
+        }
+        sum.store(dbasis[f] + at);
+      }
+    });
   }
 
  private:
+  static constexpr int kVectors = simd::kRegisters / 8;
+
   GroupRows<T> rows(int first) {
     const Rows<T> all(rows_.data(), width_);
     return {all[first], all[first + 1], all[first + 2], all[first + 3]};

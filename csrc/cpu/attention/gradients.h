@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "cpu/attention/chunks.h"
 #include "cpu/attention/plan.h"
+#include "cpu/chunks.h"
 
 namespace hopgt {
 
@@ -58,7 +58,7 @@ class alignas(64) PartGradients {
         all(all),
         att(all.att),
         type_emb(all.type_emb),
-        edge_table(problem.labels.edge_type || all.edge_attr ? all.edge_emb : View{}),
+        edge_table(problem.labels.edge_type || problem.inputs.edge_attr ? all.edge_emb : View{}),
         borrowed_row_(part && plan.split != Plan::Split::kColumns
                           ? plan.spans[part].from.set / plan.sets_per_row
                           : -1),

@@ -4,8 +4,8 @@
 
 #include <array>
 
-#include "cpu/attention/chunks.h"
 #include "cpu/attention/tiles.h"
+#include "cpu/chunks.h"
 
 namespace hopgt {
 
@@ -15,53 +15,63 @@ using PerPair = simd::Vec<T, kGroup>;
 template <class T>
 using GroupRows = std::array<T*, kGroup>;
 
-// Finds the rows of a tensor for a tile's groups. Padding gets the row `spare`.
-template <class T, class Index = int32_t>
-class Gather {
+// The address of each pair's row of a tensor. Padding gets a spare row.
+template <class T>
+class RowTable {
  public:
-  Gather(const View& tensor, const Tile& tile, const Index* indices, T* spare)
-      : indices_(indices),
-        first_(reinterpret_cast<intptr_t>(tensor.pointer)),
-        stride_(tensor.stride[0] * sizeof(T)),
-        to_spare_(reinterpret_cast<intptr_t>(spare) - (first_ + kPadding * stride_)),
-        scattered_(tile.scattered && tensor.numel() * sizeof(T) > kCachedBytes ? tile.size : 0),
-        width_(scattered_ ? tensor.numel() / tensor.shape[0] : 0) {
-    for (int first = 0; first < kAhead; first += kGroup) prefetch(first);
+  // What a loop keeps in registers.
+  struct Reader {
+    // The rows of the group that starts at the pair `first`. It also prefetches a later group's.
+    HOPGT_INLINE GroupRows<T> operator()(int first) const {
+      prefetch(first + kAhead);
+      return {rows[first], rows[first + 1], rows[first + 2], rows[first + 3]};
+    }
+
+    HOPGT_INLINE void prefetch(int first) const {
+      if (first >= cold) return;
+      for (int64_t i = 0; i < width; i += 64 / sizeof(T)) {
+        for (int j = 0; j < kGroup; ++j) __builtin_prefetch(rows[first + j] + i);
+      }
+    }
+
+    T* const* rows;
+    int cold;  // The number of pairs to prefetch for.
+    int64_t width;
+  };
+
+  template <class Index>
+  void find(const View& tensor, const Tile& tile, const Index* indices, T* spare) {
+    const auto first = reinterpret_cast<intptr_t>(tensor.pointer);
+    const intptr_t stride = tensor.stride[0] * sizeof(T);
+    // In integers, because compilers make a choice between pointers a branch, often mispredicted.
+    const intptr_t to_spare = reinterpret_cast<intptr_t>(spare) - (first + kPadding * stride);
+    for (int i = 0, size = tile.size; i < size; ++i) {
+      const intptr_t index = indices[i];
+      rows_[i] = reinterpret_cast<T*>(first + index * stride + (index >> 63 & to_spare));
+    }
+    cold_ = tile.scattered && tensor.numel() * sizeof(T) > kCachedBytes ? tile.size : 0;
+    width_ = cold_ ? tensor.numel() / tensor.shape[0] : 0;
   }
 
-  // Those of the group that starts at the pair `first`. It also prefetches a later group's.
-  HOPGT_INLINE GroupRows<T> operator()(int first) const {
-    prefetch(first + kAhead);
-    return rows(first);
+  HOPGT_INLINE Reader read() const {
+    const Reader reader{rows_, cold_, width_};
+    for (int first = 0; first < kAhead; first += kGroup) reader.prefetch(first);
+    return reader;
   }
 
  private:
   static constexpr size_t kCachedBytes = 1 << 18;
   static constexpr int kAhead = 4 * kGroup;
 
-  // In integers, because compilers make a choice between pointers a branch, often mispredicted.
-  HOPGT_INLINE GroupRows<T> rows(int first) const {
-    GroupRows<T> rows;
-    for (int j = 0; j < kGroup; ++j) {
-      const intptr_t index = indices_[first + j];
-      rows[j] = reinterpret_cast<T*>(first_ + index * stride_ + (index >> 63 & to_spare_));
-    }
-    return rows;
-  }
-
-  HOPGT_INLINE void prefetch(int first) const {
-    if (first >= scattered_) return;
-    const GroupRows<T> group = rows(first);
-    for (int64_t i = 0; i < width_; i += 64 / sizeof(T)) {
-      for (const T* row : group) __builtin_prefetch(row + i);
-    }
-  }
-
-  const Index* indices_;
-  const intptr_t first_, stride_, to_spare_;
-  const int scattered_;  // The number of pairs to prefetch for.
-  const int64_t width_;
+  T* rows_[Tile::kCapacity];
+  int cold_ = 0;
+  int64_t width_ = 0;
 };
+
+template <class T>
+HOPGT_INLINE void prefetch_row(const T* row, int64_t width) {
+  for (int64_t i = 0; i < width; i += 64 / sizeof(T)) __builtin_prefetch(row + i);
+}
 
 template <class T>
 HOPGT_INLINE auto is_padding(const Tile& tile, int first) {

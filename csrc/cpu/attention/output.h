@@ -5,8 +5,8 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/attention/chunks.h"
 #include "cpu/attention/plan.h"
+#include "cpu/chunks.h"
 
 namespace hopgt {
 

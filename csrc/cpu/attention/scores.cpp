@@ -14,13 +14,20 @@ TileScores<T>::TileScores(const Attention& problem)
       width_(problem.inputs.k.shape[2]),
       q_(problem.inputs.q),
       type_emb_(problem.inputs.type_emb),
+      shared_(problem.inputs.v.pointer == problem.inputs.k.pointer &&
+              problem.inputs.v.stride[0] == problem.inputs.k.stride[0]),
       zeros_(widest_row(problem.inputs)),
       query_(heads_ * width_) {}
 
 template <class T>
 void TileScores<T>::compute(const Tile& tile) {
   score_.grow(tile.size * heads_);
-  const bool edges = tile.has_edges && problem_.inputs.edge_emb;
+  const AttentionInputs& in = problem_.inputs;
+  const bool edges = tile.has_edges && in.edge_emb;
+  keys_.find(in.k, tile, tile.member, zeros_.data());
+  if (!shared_) values_.find(in.v, tile, tile.member, zeros_.data());
+  if (edges)
+    edges_.find(in.edge_attr ? in.edge_attr : in.edge_emb, tile, tile.edge_row, zeros_.data());
   if (problem_.settings.negative_slope > 1) {
     edges ? compute_scores<true, true>(tile, width_) : compute_scores<false, true>(tile, width_);
   } else {
@@ -35,12 +42,14 @@ template <class T>
 template <bool Edges, bool Steep, class Width>
 void TileScores<T>::compute_scores(const Tile& tile, Width width) {
   const AttentionInputs& in = problem_.inputs;
-  const Gather<T> k = members(in.k, tile);
-  const auto rows = edges<Edges>(tile);
+  const auto k = keys();
+  const auto rows = edges<Edges>();
   const T* att = in.att.at<T>();
   const T slope = static_cast<T>(problem_.settings.negative_slope);
   const int64_t heads = heads_;
-  for (const Segment segment : tile.segments()) {
+  for (const Segment& current : tile.segments()) {
+    const Segment segment = current;
+    prefetch_row(q_[tile.ahead(current).row], heads * width);
     const T* q = query(segment);
     for (int first = segment.begin; first < segment.end(); first += kGroup) {
       GroupRows<T> key = k(first), edge = {};

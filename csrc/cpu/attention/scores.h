@@ -6,10 +6,6 @@
 
 namespace hopgt {
 
-inline const View& edge_rows(const AttentionInputs& tensors) {
-  return tensors.edge_attr ? tensors.edge_attr : tensors.edge_emb;
-}
-
 inline int64_t widest_row(const AttentionInputs& in) {
   return std::max({in.att.numel(), in.v.shape[1] * in.v.shape[2], in.edge_attr.shape[1]});
 }
@@ -53,16 +49,12 @@ class TileScores {
   T* score(int first) { return score_.data() + first * heads_; }
   T* factor(int first) { return factor_.data() + first * heads_; }  // What dropout multiplies by.
 
-  // The members' rows of a tensor that is read.
-  Gather<T> members(const View& tensor, const Tile& tile) {
-    return {tensor, tile, tile.member, zeros_.data()};
-  }
-
-  // The edges' rows of `edge_attr`, or without that of `edge_emb`.
+  // Of the tile that was computed: the rows of k, of v, and of `edge_attr` or else `edge_emb`.
+  auto keys() const { return keys_.read(); }
+  auto values() const { return (shared_ ? keys_ : values_).read(); }
   template <bool Edges>
-  Gather<T, int64_t> edges(const Tile& tile) {
-    const AttentionInputs& in = problem_.inputs;
-    return {Edges ? edge_rows(in) : View{}, tile, tile.edge_row, zeros_.data()};
+  auto edges() const {
+    return Edges ? edges_.read() : typename RowTable<T>::Reader{};
   }
 
   EdgeFeatures<T> features;
@@ -75,6 +67,8 @@ class TileScores {
   const Attention& problem_;
   const int64_t heads_, width_;
   const Rows<T> q_, type_emb_;
+  const bool shared_;  // Whether v is k.
+  RowTable<T> keys_, values_, edges_;
   Buffer<T> zeros_, query_, score_, factor_;
 };
 

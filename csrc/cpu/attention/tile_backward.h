@@ -35,11 +35,14 @@ class TileBackward {
   template <bool Dropout>
   [[gnu::noinline]] void through_values(const Tile& tile, auto width) {
     using simd::load;
-    const Gather<T> v = scores_.members(problem_.inputs.v, tile);
-    const Gather<T> dv(grads_.v, tile, tile.member, discarded_.data());
+    dmembers_.find(grads_.v, tile, tile.member, discarded_.data());
+    const auto v = scores_.values(), dv = dmembers_.read();
     const Rows<T> z(part_.saved.z), dz(part_.saved.dz), softmax(part_.saved.softmax);
     const int64_t heads = grads_.v.shape[1];
-    for (const Segment segment : tile.segments()) {
+    for (const Segment& current : tile.segments()) {
+      const Segment segment = current;
+      prefetch_row(z[tile.ahead(current).set], heads * width);
+      prefetch_row(dz[tile.ahead(current).set], heads * width);
       const T *out = z[segment.set], *dout = dz[segment.set], *state = softmax[segment.set];
       for (int first = segment.begin; first < segment.end(); first += kGroup) {
         const GroupRows<T> value = v(first), dvalue = dv(first);
@@ -72,12 +75,14 @@ class TileBackward {
   [[gnu::noinline]] void through_scores(const Tile& tile, auto width) {
     using simd::load;
     const AttentionInputs& in = problem_.inputs;
-    const Gather<T> k = scores_.members(in.k, tile),
-                    dk(grads_.k, tile, tile.member, discarded_.data());
-    const auto rows = scores_.template edges<Edges>(tile);
-    const View& of_edges = problem_.labels.edge_type ? part_.edge_table.view() : edge_rows(grads_);
-    const Gather<T, int64_t> drows(Edges ? of_edges : View{}, tile, tile.edge_row,
-                                   discarded_.data());
+    if (grads_.k.pointer != grads_.v.pointer)
+      dmembers_.find(grads_.k, tile, tile.member, discarded_.data());
+    const auto k = scores_.keys(), dk = dmembers_.read(), rows = scores_.template edges<Edges>();
+    const View& of_edges = problem_.labels.edge_type ? part_.edge_table.view()
+                           : in.edge_attr            ? grads_.edge_attr
+                                                     : grads_.edge_emb;
+    if (Edges) dedges_.find(of_edges, tile, tile.edge_row, discarded_.data());
+    const auto drows = Edges ? dedges_.read() : typename RowTable<T>::Reader{};
     const Rows<T> dtype_emb = part_.type_emb.rows();
     EdgeFeatures<T>* features = Edges && in.edge_attr ? &scores_.features : nullptr;
     const T* att = in.att.at<T>();
@@ -86,6 +91,7 @@ class TileBackward {
     const int64_t heads = in.k.shape[1];
     for (const Segment segment : tile.segments()) {
       const T* q = scores_.query(segment);
+      prefetch_row(part_.q(segment.row), heads * width);
       for (int first = segment.begin; first < segment.end(); first += kGroup) {
         GroupRows<T> key = k(first), dkey = dk(first), edge = {}, dedge = {};
         if (Edges) {
@@ -114,7 +120,8 @@ class TileBackward {
             }
           });
         }
-        if (features) features->differentiate(rows(first), drows(first), part_.edge_table.rows());
+        if (features && grads_.edge_attr) features->differentiate_attr(drows(first));
+        if (features) features->differentiate_basis(rows(first), part_.edge_table.rows());
       }
       T *dq = part_.q(segment.row), *dtype = dtype_emb ? dtype_emb[segment.type_pair] : nullptr;
       for (int64_t head = 0; head < heads; ++head) {
@@ -131,6 +138,7 @@ class TileBackward {
   PartGradients<T>& part_;
   const AttentionInputs& grads_;
   TileScores<T> scores_;
+  RowTable<T> dmembers_, dedges_;
   Buffer<T> gated_;      // The current segment's sum of dscore leaky_relu'(x).
   Buffer<T> discarded_;  // The row that padding adds to.
 };

@@ -41,7 +41,7 @@ class TileForward {
 
   // A segment is summed by itself first, or the rounding of a hub's sums would add up.
   [[gnu::noinline]] void add_values(const Tile& tile, auto width) {
-    const Gather<T> v = scores_.members(problem_.inputs.v, tile);
+    const auto v = scores_.values();
     const int64_t heads = heads_;
     const bool dropout = static_cast<bool>(problem_.labels.seed);
     T *sums = sums_.data(), *weights = weights_.data();

@@ -30,6 +30,11 @@ struct Tile {
 
   std::span<const Segment> segments() const { return {segment, segment + num_segments}; }
 
+  // The segment whose rows to prefetch.
+  const Segment& ahead(const Segment& of) const {
+    return segment[std::min<int64_t>(&of - segment + 3, num_segments - 1)];
+  }
+
   bool has_edges = false;  // Whether it holds direct sets, and so fills the last three arrays.
   bool scattered = true;   // Whether its members are too far apart to stay in the L1 cache.
   int size = 0, num_segments = 0;

@@ -12,6 +12,33 @@
 
 namespace hopgt {
 
+// The first `count` lanes, and zeros.
+template <class V>
+HOPGT_INLINE V load_part(const simd::Scalar<V>* from, int64_t count) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, simd::Vec<float, 16>>)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#endif
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, simd::Vec<float, 8>>) {
+    const auto lanes = simd::iota<simd::Vec<int32_t, 8>>() < static_cast<int32_t>(count);
+    return _mm256_maskload_ps(from, (__m256i)lanes);
+  }
+#endif
+  V value = {};
+  std::memcpy(&value, from, count * sizeof(*from));
+  return value;
+}
+
+template <class V>
+HOPGT_INLINE void store_part(simd::Scalar<V>* to, V value, int64_t count) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, simd::Vec<float, 16>>)
+    return _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+#endif
+  std::memcpy(to, &value, count * sizeof(*to));
+}
+
 // `N` consecutive vectors of type `V`, held in registers.
 template <class V, int N>
 struct Chunk {
@@ -28,6 +55,19 @@ struct Chunk {
   }
   HOPGT_INLINE void store(T* to) const {
     for (int i = 0; i < N; ++i) simd::store(to + i * kStep, vectors[i]);
+  }
+  // These two reach only `count` values, of which at least one is in the last vector.
+  static HOPGT_INLINE Chunk load_first(const T* from, int64_t count) {
+    Chunk chunk;
+    for (int i = 0; i < N - 1; ++i) chunk[i] = load(from, i);
+    from += kWidth - kStep, count -= kWidth - kStep;
+    chunk[N - 1] = count == kStep ? load(from, 0) : load_part<V>(from, count);
+    return chunk;
+  }
+  HOPGT_INLINE void store_first(T* to, int64_t count) const {
+    for (int i = 0; i < N - 1; ++i) simd::store(to + i * kStep, vectors[i]);
+    to += kWidth - kStep, count -= kWidth - kStep;
+    count == kStep ? simd::store(to, vectors[N - 1]) : store_part(to, vectors[N - 1], count);
   }
   HOPGT_INLINE void add_to(T* to) const {
     for (int i = 0; i < N; ++i) add(to, i, vectors[i]);
@@ -77,6 +117,31 @@ struct Rows {
   T* first;
   int64_t stride;
 };
+
+// For each row r of one chunk: finish(r, channel, Σ_t term(t, left(r, t), right[t])).
+// It also calls `left` for up to seven rows past the last.
+template <class Left, class Term, class Finish>
+HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right, int64_t channel,
+                          auto chunk, Term term, Finish finish) {
+  using C = decltype(chunk);
+  constexpr int N = C::kWidth / C::kStep, R = N == 1 ? 8 : 4;
+  for (int first = 0; first < rows; first += R) {
+    C sums[R] = {};
+    for (int64_t t = 0; t < depth; ++t) {
+      const C b = C::load(right[t] + channel);
+      HOPGT_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const float a = left(first + r, t);
+        HOPGT_UNROLL
+        for (int i = 0; i < N; ++i) sums[r][i] += term(t, a, b[i]);
+      }
+    }
+    HOPGT_UNROLL
+    for (int r = 0; r < R; ++r) {
+      if (first + r < rows) finish(first + r, channel, sums[r]);
+    }
+  }
+}
 
 // Zeroed memory that starts on a cache line, and has room for a vector that overhangs its end.
 template <class T>
