@@ -72,6 +72,21 @@ def test_equals_pyg(options, bipartite):
     assert_same(forbid_message_passing(ours), theirs, call, *inputs)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_many_rows_and_fixed_edge_features(instruction_set, monkeypatch, hooked):
+    """The projections then have their own kernel, and `edge_attr` gets no gradient."""
+    monkeypatch.setattr("hopgt.ops.linear._beats_torch", lambda: True)
+    ours, theirs = twins(6, 25, heads=3, edge_dim=5)
+    for layer in (ours, theirs) if hooked else ():
+        layer.lin_r.register_forward_hook(lambda module, inputs, out: 2 * out)
+    edge_index, edge_attr = random_edges(600, 1500), torch.randn(1500, 5)
+
+    def call(layer, x):
+        return layer(x, edge_index, edge_attr.to(x))
+
+    assert_same(forbid_message_passing(ours), theirs, call, torch.randn(600, 6))
+
+
 @pytest.mark.parametrize(
     "form",
     [

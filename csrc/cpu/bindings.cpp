@@ -6,6 +6,7 @@
 #include "cpu/hop_partition/hop_partition.h"
 #include "cpu/hop_partition/shortcut.h"
 #include "cpu/knn/shortcut.h"
+#include "cpu/matmul/matmul.h"
 #include "cpu/parallel.h"
 #include "cpu/selective_scan/selective_scan.h"
 
@@ -72,6 +73,8 @@ void bind(py::module_& module) {
   def_kernel(module, "edge_sets", &edge_sets);
   def_kernel(module, "attention_forward", &attention_forward);
   def_kernel(module, "attention_backward", &attention_backward);
+  def_kernel(module, "matmul", &matmul);
+  module.def("matmul_beats_mkl", &matmul_beats_mkl);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ from hopgt.adjacency import as_edge_index, is_sparse_matrix
 from hopgt.checks import Checks
 from hopgt.extras import needs_extra
 from hopgt.ops import edge_attention
+from hopgt.ops import linear as fast
 from hopgt.reference.edge_attention import replace_loops
 
 with needs_extra("hopgt.nn.GATv2Conv", "train"):
@@ -27,6 +28,11 @@ _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 
 def _has_any(module: torch.nn.Module, kinds: tuple[str, ...]) -> bool:
     return any(len(getattr(module, hooks)) for hooks in kinds)
+
+
+def _is_plain(linear: Any) -> bool:
+    """Whether its weights tell all that it does: it is not lazy, hooked or replaced."""
+    return type(linear) is pyg.Linear and not _has_any(linear, _CALL_HOOKS)
 
 
 class GATv2Conv(pyg.GATv2Conv):
@@ -99,7 +105,7 @@ class GATv2Conv(pyg.GATv2Conv):
             out = out + self.res(x_target)
         return out if (bias := self.bias) is None else out + bias
 
-    def _project(self, linear: torch.nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
+    def _project(self, linear: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
         """[N, H, D]. Most CPUs emulate a float16 product, and the kernel would widen it again."""
         if (
             x.is_cpu
@@ -108,14 +114,18 @@ class GATv2Conv(pyg.GATv2Conv):
         ):
             with torch.autocast("cpu", enabled=False):
                 return self._project(linear, x.to(dtype), dtype)
-        return linear(x).view(x.size(0), self.heads, self.out_channels)
+        if _is_plain(linear) and fast.has_kernel(x, linear.weight):
+            out = fast.linear(x, linear.weight, linear.bias)
+        else:
+            out = linear(x)
+        return out.view(x.size(0), self.heads, self.out_channels)
 
     def _edge_embeddings(self, edge_attr: Tensor | None) -> dict[str, Any]:
-        """Leaves the product to the kernel, unless `lin_edge` is lazy, hooked or replaced."""
+        """Leaves the product to the kernel, where it can."""
         if edge_attr is None:
             return {}
         linear, heads = self.lin_edge, (self.heads, self.out_channels)
-        if type(linear) is pyg.Linear and linear.bias is None and not _has_any(linear, _CALL_HOOKS):
+        if _is_plain(linear) and linear.bias is None:
             return {"edge_emb": linear.weight.T.unflatten(1, heads), "edge_attr": edge_attr}
         return {"edge_emb": linear(edge_attr).unflatten(1, heads)}
 
