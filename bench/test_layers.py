@@ -24,6 +24,9 @@ class Case(cases.Case):
 
 TRANSFORMER_CASES = {
     "HopTransformer, 7,000 × 5 × 64": Case(peers=(TORCH,)),
+    "HopTransformer, 800 × 5 × 128, 8 heads": Case(
+        graph="32 molecules", width=128, heads=8, peers=(TORCH,)
+    ),
     "HopTransformer, 30 × 5 × 48, 4 heads": Case(graph="tiny", width=48, heads=4, peers=(TORCH,)),
 }
 GRAPH_CASES = {
@@ -43,8 +46,10 @@ def on_torch_layers(ours, heads):
         )
         attention = new.self_attn
         attention.in_proj_weight, attention.in_proj_bias = layer.qkv.weight, layer.qkv.bias
-        attention.out_proj, new.norm1 = layer.output, layer.norm
-        new.norm2, new.linear1, _, new.linear2 = layer.feed_forward
+        new.norm1, (new.norm2, first, _, second) = layer.norm, layer.feed_forward
+        pairs = (attention.out_proj, layer.output), (new.linear1, first), (new.linear2, second)
+        for linear, source in pairs:
+            linear.weight, linear.bias = source.weight, source.bias
         layers.append(new)
     theirs = hopgt.nn.HopTransformer(width, 0)
     theirs.layers.extend(layers)

@@ -9,6 +9,7 @@
 #include "cpu/matmul/matmul.h"
 #include "cpu/parallel.h"
 #include "cpu/selective_scan/selective_scan.h"
+#include "cpu/token_attention/token_attention.h"
 
 HOPGT_RECORD(ScanTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View, hopgt::View, hopgt::View, hopgt::View);
@@ -75,6 +76,9 @@ void bind(py::module_& module) {
   def_kernel(module, "attention_backward", &attention_backward);
   def_kernel(module, "matmul", &matmul);
   module.def("matmul_beats_mkl", &matmul_beats_mkl);
+  module.attr("MOST_TOKENS") = kMostTokens;
+  def_kernel(module, "token_attention_forward", &token_attention_forward);
+  def_kernel(module, "token_attention_backward", &token_attention_backward);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@ from torch import Tensor
 Record = tuple[object, ...]
 
 KNN_MOST_ROWS: int
+MOST_TOKENS: int
 
 class HopSearch: ...
 
@@ -65,6 +66,12 @@ def attention_backward(
     grads: Record,
     threads: int,
     /,
+) -> None: ...
+def token_attention_forward(
+    qkv: Tensor, tokens: int, heads: int, out: Tensor, threads: int, /
+) -> None: ...
+def token_attention_backward(
+    qkv: Tensor, tokens: int, heads: int, grad_out: Tensor, grad_qkv: Tensor, threads: int, /
 ) -> None: ...
 def knn(problem: Record, threads: int, /) -> bool: ...
 def knn_shortcut(

@@ -19,9 +19,9 @@ def score_vector(heads: int, channels: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(heads, channels).uniform_(-1, 1) * channels**-0.5)
 
 
-def quiet_linear(inputs: int, outputs: int) -> nn.Linear:
+def quiet_linear(inputs: int, outputs: int, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
     """Ends a residual branch. It starts small, or its noise delays learning by many epochs."""
-    layer = nn.Linear(inputs, outputs, bias=False)
+    layer = kind(inputs, outputs, bias=False)
     nn.init.uniform_(layer.weight, -0.1 * inputs**-0.5, 0.1 * inputs**-0.5)
     return layer
 

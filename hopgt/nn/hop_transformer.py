@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from hopgt.checks import Checks
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.hop_attention import head_width, quiet_linear
+from hopgt.nn.linear import Linear
+from hopgt.ops.token_attention import token_attention
 
 
 class HopTransformer(nn.Module):
@@ -26,8 +28,9 @@ class HopTransformer(nn.Module):
         check.floats("tokens", tokens, ["T", "K + 1", self.width])
         if tokens.size(1) == 0:
             raise ValueError(check.message("tokens", "to include hop 0", list(tokens.shape)))
-        tokens = self.layers(tokens)
-        return tokens[:, 0] + tokens[:, 1:].sum(1) / max(tokens.size(1) - 1, 1)
+        hops = tokens.size(1) - 1
+        own, others = self.layers(tokens).split_with_sizes([1, hops], 1)
+        return own.squeeze(1) + others.sum(1) / max(hops, 1)
 
 
 class _Layer(nn.Module):
@@ -35,18 +38,18 @@ class _Layer(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.output = quiet_linear(width, width)
+        self.qkv = Linear(width, 3 * width)
+        self.output = quiet_linear(width, width, Linear)
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width),
-            nn.Linear(width, 2 * width),
-            nn.ReLU(),
-            quiet_linear(2 * width, width),
+            Linear(width, 2 * width),
+            nn.ReLU(inplace=True),
+            quiet_linear(2 * width, width, Linear),
         )
         self.dropout = Dropout(dropout)
 
-    def forward(self, z: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(z)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        weights = (q @ k.mT * q.size(3) ** -0.5).softmax(3)
-        z = z + self.dropout(self.output((weights @ v).transpose(1, 2).flatten(2)))
-        return z + self.dropout(self.feed_forward(z))
+    def forward(self, tokens: Tensor) -> Tensor:
+        z = tokens.flatten(0, 1)  # Or each `Linear` would do this, and undo it.
+        attended = token_attention(self.qkv(self.norm(z)), tokens.size(1), self.heads)
+        z = z + self.dropout(self.output(attended))
+        return (z + self.dropout(self.feed_forward(z))).view(tokens.shape)
