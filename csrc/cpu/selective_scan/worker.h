@@ -153,9 +153,12 @@ struct ScanWorker {
             const Chunk& next = last ? after : chunk;
             const Channels channels = (last ? blocks[0] : (&block)[1]).channels;
             prefetcher.clear();
-            for (const View* tensor : {&inputs.u, &inputs.delta, &inputs.z})
-              prefetcher.add(*tensor, next, channels);
-            for (const View* tensor : others) prefetcher.add(*tensor, next, channels);
+            const auto add = [&](const View& tensor) {
+              if (!prefetcher.add_slice(tensor, after, block.channels))
+                prefetcher.add(tensor, next, channels);
+            };
+            for (const View* tensor : {&inputs.u, &inputs.delta, &inputs.z}) add(*tensor);
+            for (const View* tensor : others) add(*tensor);
             prefetcher.add(checkpoints, checkpoint_window(checkpoints, next, channels));
             if (last)
               B.prefetch(prefetcher, next, slab.group), C.prefetch(prefetcher, next, slab.group);
@@ -173,10 +176,12 @@ struct ScanWorker {
     C.load_block(block.channels);
     chunk.load(inputs.u, block.channels, u);
     chunk.load(inputs.delta, block.channels, delta);
+    for (int t = 0; plan.softplus && t < chunk.steps; ++t)
+      drive[t] = simd::exp_of_minus_abs(delta[t] + block.bias);
     V elapsed{};
     for (int t = 0; t < chunk.steps; ++t) {
       V size = delta[t] + block.bias, slope = simd::splat<V>(1);
-      if (plan.softplus) size = simd::softplus(size, slope);
+      if (plan.softplus) size = simd::softplus(size, drive[t], slope);
       if (slopes) slopes[t] = slope;
       elapsed += size;
       delta[t] = size;

@@ -40,6 +40,22 @@ class Prefetcher {
                           [&](const Window& window, int) { add(tensor, window); });
   }
 
+  // Whole short rows of a contiguous [b, d, L] are one range, which is quicker to list. Where they
+  // are that and fit the cache, adds the share of it that `lanes` have of d, and returns true.
+  bool add_slice(const View& tensor, const Chunk& chunk, Channels lanes) {
+    const int64_t width = tensor.shape[1], length = tensor.shape[2];
+    const Piece& piece = chunk.pieces[0];
+    if (width > kMostSliced || chunk.piece_count > 1 || piece.length != length ||
+        tensor.stride[0] != width * length || tensor.stride[1] != length || tensor.stride[2] != 1) {
+      return false;
+    }
+    const int size = element_bytes(tensor);
+    const char* first =
+        tensor.at<char>() + (piece.row * width * length + lanes.first * chunk.steps) * size;
+    add_lines(first, kLine, ceil_div(lanes.lanes * chunk.steps * size, kLine), count_);
+    return true;
+  }
+
   HOPGT_INLINE void fetch(unsigned& turn) const {
     __builtin_prefetch(lines_[turn++ % kLines], 0, 2);
   }
@@ -50,7 +66,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kLine = 64;
+  static constexpr int kLine = 64, kMostSliced = 256;
 
   HOPGT_INLINE void add_lines(const char* first, int64_t stride, int64_t lines, unsigned& count) {
     const unsigned end = std::min<int64_t>(kLines, count + lines);

@@ -20,8 +20,9 @@ HOPGT_INLINE V sum_each(const V* rows, int64_t stride) {
 
 template <int Count, class Body>
 HOPGT_INLINE void unrolled(Body body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) { (body.template operator()<I>(), ...); }
-  (std::make_integer_sequence<int, Count>{});
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (body.template operator()<I>(), ...);
+  }(std::make_integer_sequence<int, Count>{});
 }
 
 // Takes from `b` the lanes that `Row` has in vector `Index` of `Rows` interleaved rows.

@@ -74,7 +74,7 @@ bool is_transposed(const Window& window) {
 template <class V, class Body>
 HOPGT_INLINE bool with_interleaved_rows(const Window& window, Body body) {
   if constexpr (!kIsDouble<V>) {
-    if (window.lane_stride == window.rows && window.lanes == kSize<V>) {
+    if (is_transposed(window) && window.lane_stride == window.rows && window.lanes == kSize<V>) {
       constexpr int kFewest = 2, kMost = 8;
       unrolled<kMost - kFewest + 1>([&]<int I>() {
         if (window.rows == kFewest + I) body(std::integral_constant<int, kFewest + I>{});
@@ -95,13 +95,6 @@ void load_matrix(const Scalar<S>* from, const Window& window, V* tile, int64_t s
   const int lanes = window.lanes;
   int64_t row = 0;
   if (is_transposed(window)) {
-    const auto load_short = [&](auto count) {
-      V flat[count()];
-      // GCC would make a loop a memcpy in narrower pieces, which then stall the loads.
-      unrolled<count>([&]<int I>() { flat[I] = Format::widen(load<S>(from + I * kSize<V>)); });
-      deinterleave<count>(flat, tile, step);
-    };
-    if (with_interleaved_rows<V>(window, load_short)) return;
     for (; row + kFewRows < rows; row += kSize<V>) {
       const int count = std::min<int64_t>(kSize<V>, rows - row);
       V square[kSize<V>];
@@ -134,12 +127,6 @@ void store_matrix(Scalar<S>* to, const Window& window, const V* tile, int64_t st
   const int lanes = window.lanes;
   int64_t row = 0;
   if (is_transposed(window)) {
-    const auto store_short = [&](auto count) {
-      V flat[count()];
-      interleave<count>(tile, step, flat);
-      unrolled<count>([&]<int I>() { store(to + I * kSize<V>, Format::narrow(flat[I])); });
-    };
-    if (with_interleaved_rows<V>(window, store_short)) return;
     for (; row + kFewRows < rows; row += kSize<V>) {
       const int count = std::min<int64_t>(kSize<V>, rows - row);
       V square[kSize<V>];
@@ -167,7 +154,19 @@ void store_matrix(Scalar<S>* to, const Window& window, const V* tile, int64_t st
 template <class V>
 void load_tile(const View& tensor, const Window& window, V* tile, int64_t step) {
   with_format<V>(tensor.dtype, [&]<class Format>(Format) {
-    const auto* from = tensor.at<Scalar<typename Format::Stored>>() + window.offset;
+    using S = typename Format::Stored;
+    const auto* from = tensor.at<Scalar<S>>() + window.offset;
+    const auto load_short = [=, repeats = window.repeats,
+                             stride = window.repeat_stride](auto count) {
+      for (int i = 0; i < repeats; ++i) {
+        V flat[count()];
+        // GCC would make a loop a memcpy in narrower pieces, which then stall the loads.
+        unrolled<count>(
+            [&]<int I>() { flat[I] = Format::widen(load<S>(from + i * stride + I * kSize<V>)); });
+        deinterleave<count>(flat, tile + i * count * step, step);
+      }
+    };
+    if (with_interleaved_rows<V>(window, load_short)) return;
     for (int i = 0; i < window.repeats; ++i) {
       load_matrix<Format>(from + i * window.repeat_stride, window, tile + i * window.rows * step,
                           step);
@@ -179,6 +178,16 @@ template <class V>
 void store_tile(const View& tensor, const Window& window, const V* tile, int64_t step) {
   with_format<V>(tensor.dtype, [&]<class Format>(Format) {
     auto* to = tensor.at<Scalar<typename Format::Stored>>() + window.offset;
+    const auto store_short = [=, repeats = window.repeats,
+                              stride = window.repeat_stride](auto count) {
+      for (int i = 0; i < repeats; ++i) {
+        V flat[count()];
+        interleave<count>(tile + i * count * step, step, flat);
+        unrolled<count>(
+            [&]<int I>() { store(to + i * stride + I * kSize<V>, Format::narrow(flat[I])); });
+      }
+    };
+    if (with_interleaved_rows<V>(window, store_short)) return;
     for (int i = 0; i < window.repeats; ++i) {
       store_matrix<Format>(to + i * window.repeat_stride, window, tile + i * window.rows * step,
                            step);

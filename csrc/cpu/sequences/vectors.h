@@ -44,9 +44,15 @@ HOPGT_INLINE V silu_slope(V x, V sigmoid_x) {
   return sigmoid_x * (1 + x * (1 - sigmoid_x));
 }
 
-// log(1 + e^x), and x itself above 20, as in PyTorch.
 template <class V>
-HOPGT_INLINE V softplus(V x, V& slope) {
+HOPGT_INLINE V exp_of_minus_abs(V x) {
+  return exp2(min(x, -x) * kLog2E<V>);
+}
+
+// log(1 + e^x), and x itself above 20, as in PyTorch. `e` is exp_of_minus_abs(x): in a loop of its
+// own, the chains of dependent operations are short enough to overlap.
+template <class V>
+HOPGT_INLINE V softplus(V x, [[maybe_unused]] V e, V& slope) {
   if constexpr (kIsDouble<V>) {
     slope = x > 20 ? splat<V>(1) : sigmoid(x);
     for (int lane = 0; lane < kSize<V>; ++lane) {
@@ -54,7 +60,6 @@ HOPGT_INLINE V softplus(V x, V& slope) {
     }
     return x;
   } else {
-    const V e = exp2(min(x, -x) * kLog2E<V>);
     slope = (x < 0 ? e : splat<V>(1)) / (1 + e);
     const V s = e / (2 + e), q = s * s;  // log(1 + e) = 2 atanh(s), and s is at most 1/3.
     const V high = ((q * (2.f / 13) + 2.f / 11) * q + 2.f / 9) * q + 2.f / 7;
