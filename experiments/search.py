@@ -23,20 +23,23 @@ CHOICES: dict[str, list[Any]] = {
     "token_gain": [0.1, 0.3, 1.0],
     "layers": [1, 2],
     "encoder_layers": [1, 2, 3, 4],
-    "width": [32, 64],
+    "width": [32, 64, 128],
     "heads": [1, 4],
     "dropout": [0.1, 0.3, 0.5, 0.7],
     "input_dropout": [0.0, 0.3, 0.5, 0.7],
+    "node_dropout": [0.0, 0.2, 0.4],
     "input_l2": [0.0, 0.005, 0.02, 0.08],
+    "label_smoothing": [0.0, 0.1],
     "lr": [0.005, 0.01],
     "featureless": ["learned", "degree", "both"],
     "penalize_vectors": [False, True],
 }
-FIXED = ("bias_gain", "label_walks", "patience")
+MEMBERS = 3  # A trial trains one network, and its preset an ensemble of them.
+FIXED = ("bias_gain", "label_walks", "walk_profiles", "patience")
 
 
-def search(data: Any, study: optuna.Study, trials: int) -> dict[str, Any]:
-    """The settings of lowest cross-validated loss. The first trial is the graph's defaults."""
+def search(data: Any, study: optuna.Study, trials: int, preset: dict[str, Any]) -> dict[str, Any]:
+    """The settings of lowest cross-validated loss. The defaults and `preset` are tried first."""
     run = train(data, epochs=1, device="cpu")
     defaults, types = vars(run.model.settings) | vars(run.training), run.model.schema.node_types
     # Only the features of the classified type, and the input of an only type, are always kept.
@@ -57,9 +60,9 @@ def search(data: Any, study: optuna.Study, trials: int) -> dict[str, Any]:
         trial.set_user_attr("accuracy", mean(blend.val_accuracy for blend in blends))
         return mean(blend.val_loss for blend in blends)
 
-    if not study.trials:
-        muted = {f"mute {name}": name in defaults["mute"] for name in others}
-        study.enqueue_trial({name: defaults[name] for name in CHOICES} | muted)
+    for start in [] if study.trials else [defaults, defaults | preset]:
+        muted = {f"mute {name}": name in start["mute"] for name in others}
+        study.enqueue_trial({name: start[name] for name in CHOICES} | muted, skip_if_exists=True)
     done = sum(trial.state.is_finished() for trial in study.trials)
     study.optimize(loss, n_trials=trials - done)
     return settings(study.best_trial)
@@ -79,9 +82,10 @@ def main() -> None:
             pruner=optuna.pruners.PercentilePruner(25, n_startup_trials=1),
             load_if_exists=True,
         )
-        best = search(load_graph(folder), study, options.trials)
         presets = json.loads(PRESETS.read_text())
-        presets.setdefault("h2gormer", {})[folder.name] = best
+        own = presets.setdefault("h2gormer", {})
+        best = search(load_graph(folder), study, options.trials, own.get(folder.name, {}))
+        own[folder.name] = {**best, "members": MEMBERS}
         Path(str(PRESETS)).write_text(json.dumps(presets, indent=1) + "\n")
 
 

@@ -28,7 +28,8 @@ def test_the_search_returns_its_best_trial(monkeypatch):
         generate_graph(100, 400),
         optuna.create_study(sampler=optuna.samplers.RandomSampler(0)),
     )
-    best = search.search(data, study, trials=2)
+    best = search.search(data, study, trials=3, preset={"width": 32})
+    assert [trial.params["width"] for trial in study.trials[:2]] == [64, 32]
     losses = [
         result.blend.val_loss for result in search.cross_validate(data, preset="paper", **best)
     ]

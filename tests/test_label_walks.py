@@ -1,11 +1,13 @@
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 from torch.nn.functional import one_hot
 from torch_geometric.data import Data
 
 from hopgt.models import Graph, Schema
-from hopgt.train import Run, Split, predict, train
-from hopgt.train.walks import Blend, _Walker, walk_evidence
+from hopgt.train import Run, Split, TrainSettings, predict, profiles, train
+from hopgt.train.evidence import Blend, walk_evidence
+from hopgt.train.walks import Walker
 from tests.support import assert_close
 from tests.test_training import QUICK, same_weights
 
@@ -29,9 +31,10 @@ def flat(data):
     return Graph.of(data, Schema.of(data), torch.device("cpu"))
 
 
-def evidence_of(data, steps=4):
+def evidence_of(data, walk_profiles=True):
     known = Split(data.train_mask.nonzero()[:, 0], data.y[data.train_mask])
-    return walk_evidence(flat(data), known, CLASSES, steps, torch.arange(data.num_nodes))
+    settings = TrainSettings(label_walks=4, walk_profiles=walk_profiles)
+    return walk_evidence(flat(data), known, CLASSES, settings, torch.arange(data.num_nodes))
 
 
 def test_walks_are_powers_of_the_transition_matrices():
@@ -48,9 +51,48 @@ def test_walks_are_powers_of_the_transition_matrices():
     labels, y = torch.zeros(30, CLASSES + 1), one_hot(data.y[:10]).float()
     labels[:10] = torch.cat([y - y.mean(0), torch.ones(10, 1)], 1) * 3
     expected = [matrix.matrix_power(k) @ labels for matrix in transitions for k in (1, 2, 3)]
-    known = Split(torch.arange(10), data.y[:10])
-    walks = _Walker(flat(data), CLASSES, 3).walks(known, torch.arange(30))
+    walks = Walker(flat(data), 3).walks(torch.arange(10), y, torch.arange(30))
     assert_close(torch.stack(list(walks)), torch.stack(expected))
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_profiles_vote_by_ridge_regression_on_their_cosines(directed):
+    data = communities(150, 200)
+    data.edge_index = data.edge_index[:, : 200 if directed else None]
+    edges = torch.zeros(150, 150).double()
+    edges.index_put_(tuple(data.edge_index.flip(0)), edges.new_ones(1), accumulate=True)
+    degrees, known = edges.sum(1).clamp(min=1), torch.randperm(150)[:70]
+    y = one_hot(data.y[known]).float()
+
+    def expected(sources, nodes):
+        for length in (1, 2, 4):
+            ends = (edges / degrees[:, None]).matrix_power(length) / degrees.sqrt()
+            unit = torch.nn.functional.normalize(ends)
+            ridge = Ridge(profiles.RIDGE, fit_intercept=False)
+            ridge.fit(unit[known[sources]], y[sources] - y[sources].mean(0))
+            yield torch.tensor(ridge.predict(unit[nodes])).float()
+
+    alike, nodes = profiles.Profiles(Walker(flat(data), 4), known), torch.arange(150)
+    assert_close(torch.stack([*alike.votes(y, nodes)]), torch.stack([*expected(nodes[:70], nodes)]))
+    shown, hidden = torch.arange(70).split([60, 10])
+    assert_close(
+        alike.hidden_votes(shown, y, hidden), torch.stack([*expected(shown, known[hidden])])
+    )
+
+
+@pytest.mark.parametrize("limit", ["MOST_KNOWN", "MOST_PRODUCTS"])
+def test_a_large_graph_gets_the_walks_without_profiles(limit, monkeypatch):
+    data = communities()
+    plain = evidence_of(data, walk_profiles=False)
+    assert not torch.equal(evidence_of(data), plain)
+    monkeypatch.setattr(profiles, limit, 100)
+    assert torch.equal(evidence_of(data), plain)
+
+
+def test_nodes_of_a_type_without_labels_get_the_walks_votes():
+    data = communities()
+    data.node_type = (~data.train_mask).long()
+    assert train(data, **OPTIONS).results[0].test["accuracy"] > 0.9
 
 
 def test_labels_that_do_not_predict_each_other_give_no_evidence():
@@ -81,9 +123,10 @@ def test_walks_classify_what_the_network_cannot(multi_label, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["h2gormer", "kagmn"])
-def test_no_val_or_test_label_reaches_the_input(model):
+@pytest.mark.parametrize("extras", [{}, {"members": 2, "node_dropout": 0.3}], ids=str)
+def test_no_val_or_test_label_reaches_the_input(model, extras):
     """Val labels choose the epoch and the blend, so one epoch and one blend are compared."""
-    data, options = communities(), {"width": 8, "epochs": 1, "device": "cpu"}
+    data, options = communities(), {"width": 8, "epochs": 1, "device": "cpu", **extras}
     first, scrambled = train(data, model, **options), data.clone()
     scrambled.y = data.y.where(data.train_mask, torch.randint(CLASSES, (300,)))
     second = train(scrambled, model, **options)

@@ -170,7 +170,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_damaged_and_newer_runs_are_refused(data, tmp_path):
     train(data, **QUICK, epochs=1, out=tmp_path)
     description = json.loads((tmp_path / "run.json").read_text())
-    for change, cause in [({"format_version": 3}, "version 3"), ({"classes": ["a"]}, "damaged")]:
+    for change, cause in [({"format_version": 4}, "version 4"), ({"classes": ["a"]}, "damaged")]:
         (tmp_path / "run.json").write_text(json.dumps(description | change))
         with pytest.raises(ValueError, match=cause):
             Run.load(tmp_path)

@@ -1,4 +1,4 @@
-"""Runs that earlier releases saved. Each was trained on `generate_graph(100, 400)`."""
+"""Runs that earlier releases saved."""
 
 import json
 import shutil
@@ -15,7 +15,13 @@ STORED = ROOT / "tests" / "stored"
 FIRST_NODES_PROBABILITIES = {
     "h2gormer-1": [0.255171, 0.266038, 0.241966, 0.236825],
     "kagmn-1": [0.310979, 0.335494, 0.240266, 0.113261],
+    "h2gormer-2": [0.999591, 0.000002, 0.000405, 0.000001],
 }
+OPTIONS = {"width": 4, "layers": 1, "encoder_layers": 1, "epochs": 3, "device": "cpu"}
+
+
+def graph_of(name):
+    return generate_graph(100, 400) if name.endswith("-1") else generate_graph(400, 3000)
 
 
 @pytest.mark.parametrize("name", FIRST_NODES_PROBABILITIES)
@@ -24,20 +30,23 @@ def test_a_stored_run_predicts_as_it_did(name, tmp_path):
     assert run.metrics == json.loads((STORED / name / "run.json").read_text())["metrics"]
     run.save(tmp_path)
     for each in (run, tmp_path):
-        probabilities = predict(each, generate_graph(100, 400)).probabilities[0]
+        probabilities = predict(each, graph_of(name)).probabilities[0]
         assert_close(probabilities, torch.tensor(FIRST_NODES_PROBABILITIES[name]))
 
 
-def test_an_unfinished_run_resumes_with_the_defaults_that_it_began_with(tmp_path, monkeypatch):
-    shutil.copytree(STORED / "unfinished-1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize(("name", "began"), [("unfinished-1", (1, 0)), ("unfinished-2", (0.1, 8))])
+def test_an_unfinished_run_resumes_with_its_own_defaults(name, began, tmp_path, monkeypatch):
+    shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
     history = storage.read_tensors(tmp_path / storage.CHECKPOINT)[1]["history"]
-    options = {"width": 4, "layers": 1, "encoder_layers": 1, "epochs": 3, "device": "cpu"}
+    with pytest.raises(FileExistsError, match="width 4, not 8"):
+        train(graph_of(name), out=tmp_path, **{**OPTIONS, "width": 8})
     finished = interrupt_after(2, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(Run, "write", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            train(generate_graph(100, 400), out=tmp_path, **options)
-    run = train(generate_graph(100, 400), out=tmp_path, **options)
+            train(graph_of(name), out=tmp_path, **OPTIONS)
+    run = train(graph_of(name), out=tmp_path, **OPTIONS)
     assert len(finished) == 1
     assert run.results[0].history == [*map(tuple, history), *finished]
-    assert (run.model.settings.bias_gain, run.training.label_walks) == (1, 0)
+    assert (run.model.settings.bias_gain, run.training.label_walks) == began
+    assert not run.training.walk_profiles

@@ -8,6 +8,7 @@ import torch
 from hopgt.data import generate_graph
 from hopgt.models import H2Gormer
 from hopgt.train import Feed, Task, Trainer, TrainSettings, ranks
+from hopgt.train.metrics import score_logits
 
 
 def measure():
@@ -25,7 +26,7 @@ def measure():
         "gradients": torch.stack(gradients),
         "shares": shares,
         "planned": feed.plan.hops.targets.tolist(),
-        "val": trainer.evaluate("val"),
+        "val": score_logits(trainer.logits("val"), feed.task.val.y),
     }
 
 

@@ -18,6 +18,7 @@ class ModelSettings(Settings):
     width: int = setting(64, "width of the hidden states", lowest=1)
     dropout: float = setting(0.5, "dropout of the hidden states", highest=1)
     input_dropout: float = setting(0.5, "dropout of the features", highest=1)
+    node_dropout: float = setting(0.0, "dropout of whole nodes' inputs", highest=1)
     featureless: Featureless = setting(  # noqa: RUF009
         "learned", "input of a type without features: a vector per node, its degrees, or both"
     )
@@ -56,6 +57,7 @@ class GraphModel(nn.Module, ABC):
             chosen.featureless,
             chosen.bias_gain,
             chosen.mute,
+            chosen.node_dropout,
         )
 
     @property

@@ -110,6 +110,10 @@ class Graph:
             check.in_range("targets", rows, len(nodes))
         return nodes[rows.to(self.device)]
 
+    def of_same_types(self, nodes: Tensor) -> Tensor:
+        """bool [N]: whether a node has the type of one of `nodes`."""
+        return torch.isin(self.node_type, self.node_type[nodes].unique())
+
     def renumbered(self, order: Tensor) -> "Graph":
         """The same graph, whose node i is this one's node `order[i]`."""
         node_type, type_row = self.node_type[order], torch.empty_like(self.type_row)

@@ -31,9 +31,10 @@ class InputProjection(nn.Module):
         featureless: Featureless = "learned",
         bias_gain: float = 1.0,
         mute: Collection[str] = (),
+        node_dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.schema, self.bias_gain = schema, bias_gain
+        self.schema, self.bias_gain, self.node_dropout = schema, bias_gain, Dropout(node_dropout)
         if unknown := [name for name in mute if name not in schema.type_names]:
             raise ValueError(f"cannot mute {unknown[0]!r}: the node types are {schema.type_names}")
         relations = max(len(schema.relations), 1)
@@ -45,6 +46,8 @@ class InputProjection(nn.Module):
     def forward(self, inputs: NodeInputs) -> Tensor:
         types = zip(self.types, inputs.by_type, strict=True)
         h = torch.cat([layer(x, self.bias_gain) for layer, x in types])
+        if self.training and self.node_dropout.p:
+            h = h * self.node_dropout(h.new_ones(len(h), 1))
         return h if inputs.order is None else h.index_select(0, inputs.order)
 
     # Not buffers, which `half()` would round.

@@ -51,6 +51,10 @@ class SparseRows:
     def by_column(self) -> InEdges:
         return group_edges(self.indices(), self.width, with_ids=True)
 
+    def transposed(self) -> "SparseRows":
+        starts, rows, entries = self.by_column
+        return SparseRows(starts.diff(), rows.long(), self.values[entries], len(self))
+
     def times(self, weight: Tensor, values: Tensor) -> Tensor:
         """X @ weight [width, d], where X has this pattern and these `values`."""
         return _Product.apply(weight, values.to(weight.dtype), self)

@@ -5,15 +5,13 @@ from collections.abc import Collection
 from importlib.resources import files
 from typing import Any
 
-import torch
-
 from hopgt.models import GraphModel, H2Gormer
 from hopgt.ops import hop_partition
 from hopgt.settings import Names
 from hopgt.train.task import Task
 
 PRESETS = files("hopgt.train") / "presets.json"
-ANY_GRAPH = {"label_walks": 8, "bias_gain": 0.1, "patience": 15}
+ANY_GRAPH = {"label_walks": 8, "walk_profiles": True, "bias_gain": 0.1, "patience": 15}
 MANY_RELATIONS = 10
 MOST_HOPS, LARGE_SET, PROBES = 3, 500, 64
 
@@ -55,7 +53,7 @@ def _inputs(task: Task) -> dict[str, Any]:
     own_types = graph.node_type[targets].unique()
     if all(types[number].num_features for number in own_types.tolist()):
         return {"mute": crowded}
-    incoming = torch.isin(graph.node_type, own_types)[graph.edge_index[1]]
+    incoming = graph.of_same_types(targets)[graph.edge_index[1]]
     if featureless == types and len(graph.edge_type[incoming].unique()) >= MANY_RELATIONS:
         # A node's relations then describe it, in too few numbers to need holding back.
         return {"featureless": "degree", "input_dropout": 0.0, "input_l2": 0.0}

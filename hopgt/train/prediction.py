@@ -19,12 +19,12 @@ from hopgt.data.labels import LABEL_SEPARATOR
 from hopgt.models import Graph
 from hopgt.models.parts import is_hetero, node_ids
 from hopgt.models.schema import positions
+from hopgt.train.evidence import walk_evidence
 from hopgt.train.feed import SMALLEST_BATCH
 from hopgt.train.metrics import decide, scores
 from hopgt.train.run import Run
 from hopgt.train.storage import replacing
 from hopgt.train.task import Split, is_labelled, node_store, read_labels
-from hopgt.train.walks import walk_evidence
 
 BATCHES_PER_PLAN = 16
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@－＝＋＠]")
@@ -113,7 +113,7 @@ def _evidence(run: Run, graph: Graph, nodes: Tensor, ids: list[str]) -> Tensor:
     rows = positions(run.known.ids, ids).to(graph.device)
     y = torch.tensor(run.known.y, device=graph.device)
     known = Split(nodes[rows[rows >= 0]], y[rows >= 0])
-    return walk_evidence(graph, known, len(run.classes), run.training.label_walks, nodes)
+    return walk_evidence(graph, known, len(run.classes), run.training, nodes)
 
 
 def _check_complete(run: Run, data: Any) -> None:

@@ -1,6 +1,7 @@
 """A trained model with all that is needed to use it, in memory and on disk."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ import hopgt
 from hopgt.models import MODELS, GraphModel, Schema
 from hopgt.models.schema import NodeType
 from hopgt.train import ranks, storage
+from hopgt.train.ensemble import with_members
+from hopgt.train.evidence import Blend
 from hopgt.train.metrics import METRICS
 from hopgt.train.trainer import Epoch, TrainSettings
-from hopgt.train.walks import Blend
 
 
 @dataclass(frozen=True)
@@ -132,13 +134,14 @@ class Run:
         try:
             types = [NodeType(**t, ids=ids["nodes"][t["name"]]) for t in saved["node_types"]]
             schema = Schema(types, saved["relations"], scaling={})
+            training, classes = TrainSettings(**saved["training"]), len(saved["classes"])
+            network = partial(MODELS[saved["model_name"]], schema, classes, **saved["settings"])
             with torch.random.fork_rng([]):
-                model_type = MODELS[saved["model_name"]]
-                model = model_type(schema, len(saved["classes"]), **saved["settings"])
+                model = with_members(training.members, network)
             model.load_state_dict(weights)
             run = cls(
                 model,
-                TrainSettings(**saved["training"]),
+                training,
                 [SeedResult.from_json(entry) for entry in saved["results"]],
                 ids["test"],
                 KnownLabels(**ids["known"]) if "known" in ids else KnownLabels([], []),

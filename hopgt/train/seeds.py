@@ -8,11 +8,11 @@ from tqdm import tqdm
 
 from hopgt.models import GraphModel
 from hopgt.train import storage
+from hopgt.train.evidence import Blend
 from hopgt.train.feed import Feed
 from hopgt.train.metrics import score_logits
 from hopgt.train.run import SeedResult, best_of
 from hopgt.train.trainer import Trainer, TrainSettings
-from hopgt.train.walks import Blend
 
 
 class Seeds:

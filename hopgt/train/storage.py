@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION, IDS, WEIGHTS = "run.json", "ids.json", "weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 PLOTS = "curves.png", "confusion.png", "embeddings.png"
@@ -101,12 +101,12 @@ def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
         os.close(handle)
 
 
-def began_in_format_1(folder: Path) -> bool:
-    """Whether the folder has an unfinished run from before there were defaults by the graph."""
+def unfinished_identity(folder: Path) -> dict[str, Any]:
+    """That of the folder's checkpoint. `Checkpoint.read` reports one that is damaged."""
     try:
-        return "label_walks" not in read_tensors(folder / CHECKPOINT)[1]["identity"]
+        return read_tensors(folder / CHECKPOINT)[1]["identity"]
     except (OSError, ValueError):
-        return False
+        return {}
 
 
 class Saved(NamedTuple):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hopgt.models import GraphModel
 from hopgt.settings import Settings, setting
 from hopgt.train import ranks
+from hopgt.train.ensemble import members_of
 from hopgt.train.feed import Feed, Step
 from hopgt.train.metrics import calibrate, score_logits, summed_loss
 
@@ -32,6 +33,8 @@ class TrainSettings(Settings):
     label_smoothing: float = setting(0.1, "label smoothing of the training loss", highest=1)
     averaging: float = setting(0.9, "decay per step of the weights' running mean", highest=1)
     label_walks: int = setting(0, "edges of the longest walk to the training labels", highest=64)
+    walk_profiles: bool = setting(False, "nodes whose label walks end alike also vote")
+    members: int = setting(1, "networks whose logits are averaged", lowest=1, highest=64)
     seeds: int = setting(1, "independent trainings; the best on validation is kept", lowest=1)
     seed: int = setting(0, "the first seed")
 
@@ -125,7 +128,7 @@ class Trainer:
         self.optimizer.zero_grad()
         loss = self.objective(step.batch, self.task.train.y[step.positions])
         (loss * (ranks.count() / step.size)).backward()  # DDP averages over the ranks.
-        return loss.detach()
+        return loss.detach() / len(members_of(self.model))
 
     @torch.no_grad()
     def _update_average(self, steps_before: int) -> None:
@@ -138,9 +141,6 @@ class Trainer:
 
     def logits(self, split: str) -> Tensor:
         return self.feed.outputs(self.average, split).logits
-
-    def evaluate(self, split: str) -> dict[str, float]:
-        return score_logits(self.logits(split), getattr(self.task, split).y)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """With `history`, all that is needed to continue."""
@@ -178,6 +178,7 @@ class _Objective(nn.Module):
         self.model, self.smoothing = model, smoothing
 
     def forward(self, batch: Any, y: Tensor) -> Tensor:
-        output = self.model.run(batch)
-        loss = summed_loss(output.logits, y, self.smoothing)
-        return loss + output.penalty * len(y) if len(y) else loss
+        # Each member has its own loss: on that of their mean they would cover for one another.
+        outputs = [member.run(batch) for member in members_of(self.model)]
+        loss = torch.stack([summed_loss(out.logits, y, self.smoothing) for out in outputs]).sum()
+        return loss + sum(out.penalty for out in outputs) * len(y) if len(y) else loss

@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,13 @@ from hopgt.models import MODELS, Graph, GraphModel, Schema
 from hopgt.models.parts import node_ids, read_parts
 from hopgt.train import ranks, storage
 from hopgt.train.defaults import ANY_GRAPH, graph_defaults, preset_settings
+from hopgt.train.ensemble import with_members
+from hopgt.train.evidence import split_evidence
 from hopgt.train.feed import Feed
 from hopgt.train.run import KnownLabels, Run, best_of
 from hopgt.train.seeds import Seeds
 from hopgt.train.task import Split, Task, labelled_type, node_store
 from hopgt.train.trainer import TrainSettings, seeded
-from hopgt.train.walks import split_evidence
 
 
 def train(
@@ -50,10 +52,9 @@ def train(
     """
     if model not in MODELS:
         raise ValueError(f"train: expected a model among {list(MODELS)}, got {model!r}")
-    if preset is not None:
-        settings = {**preset_settings(model, preset), **settings}
-    model_type = MODELS[model]
-    chosen, training = _split_settings(model_type, settings)
+    model_type, given = MODELS[model], settings
+    settings = {**(ANY_GRAPH if preset is None else preset_settings(model, preset)), **given}
+    _split_settings(model_type, settings)  # A wrong one is refused before the graph is read.
     device = ranks.choose_device(device)
     with ExitStack() as stack:
         stack.enter_context(ranks.process_group(device))
@@ -68,15 +69,13 @@ def train(
         ids = node_ids(node_store(data, target))
         fingerprint = _fingerprint(data, task) if folder else None
         del data
-        resumes_format_1 = bool(folder and not overwrite and storage.began_in_format_1(folder))
-        by_graph = not ranks.from_first(resumes_format_1) and preset is None
-        if by_graph:
-            settings = {**ANY_GRAPH, **settings}
-        evidence = split_evidence(task, settings.get("label_walks", 0))
-        if by_graph:
+        if earlier := ranks.from_first(None if overwrite else _earlier_release(folder, model)):
+            settings = {**earlier, **given}
+        evidence = split_evidence(task, _split_settings(model_type, settings)[1])
+        if preset is None and not earlier:
             walks = bool(evidence["val"].any())
             settings = {**graph_defaults(model_type, task, settings, walks), **settings}
-            chosen, training = _split_settings(model_type, settings)
+        chosen, training = _split_settings(model_type, settings)
 
         def ids_of(split: Split) -> list[str]:
             rows = split.targets if target is None else task.graph.type_row[split.targets]
@@ -84,7 +83,8 @@ def train(
 
         def new_model(seed: int) -> GraphModel:
             with seeded(device, seed):
-                return model_type(schema, len(task.classes), **chosen).to(device)
+                network = partial(model_type, schema, len(task.classes), **chosen)
+                return with_members(training.members, network).to(device)
 
         feed = Feed(new_model(training.seed), task, training.batch_size)
         training = replace(training, batch_size=feed.batch_size)
@@ -134,6 +134,15 @@ def _split_settings(
     rest = {**model_type.training_defaults, **settings}
     training = {f.name: rest.pop(f.name) for f in fields(TrainSettings) if f.name in rest}
     return asdict(model_type.settings_type(**rest)), TrainSettings(**training)
+
+
+def _earlier_release(folder: Path | None, model: str) -> dict[str, Any] | None:
+    """The settings of an unfinished run that began with fewer of them, and so other defaults."""
+    began = storage.unfinished_identity(folder) if folder else {}
+    names = [f.name for kind in (MODELS[model].settings_type, TrainSettings) for f in fields(kind)]
+    if began.get("model") != model or began.keys() >= {*names}:
+        return None
+    return {name: began[name] for name in names if name in began}
 
 
 def _fingerprint(data: Any, task: Task) -> str:
