@@ -83,6 +83,10 @@ def test_many_targets_on_any_number_of_threads(threads, make, max_per_hop):
     assert_equals_reference("cpu", edge_index, 3, edge_type=edge_type, max_per_hop=max_per_hop)
 
 
+def test_a_mesh_is_ordered_in_ranges_of_ids(threads):
+    assert_equals_reference("cpu", graphs.grid(95), 2, targets=torch.randperm(95 * 95)[:2400])
+
+
 def with_a_hub(num_nodes, sources):
     """Sparse and random, but for the edges from `sources` into node 0."""
     into_hub = torch.stack([sources, torch.zeros_like(sources)])

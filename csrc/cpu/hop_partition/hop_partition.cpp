@@ -163,14 +163,17 @@ std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View cou
   const int64_t rows = targets.shape[0], num_nodes = graph.num_rows();
   prefer_huge_pages<int64_t>(counts);
   prefer_huge_pages<int64_t>(starts);
-  std::fill_n(counts.at<int64_t>(), counts.numel(), 0);
+  constexpr int64_t kRun = 1 << 16;
+  parallel_for(ceil_div(counts.numel(), kRun), threads, [&](int64_t run, int) {
+    std::fill_n(counts.at<int64_t>() + run * kRun, std::min(kRun, counts.numel() - run * kRun), 0);
+  });
   Trail& trail = search.trail = {};
   trail.task_rows =
       std::clamp<int64_t>(64 * ceil_div<int64_t>(rows, 64 * threads), 64, WideSearch::kTargets);
   trail.tasks.resize(ceil_div(rows, trail.task_rows));
   std::vector<Searcher> searchers(threads);
   const bool tries_alone = share_little(graph, targets, search.num_hops, searchers[0]);
-  trail.rows = tries_alone ? rows_in_order(rows) : rows_by_locality(graph, targets);
+  trail.rows = tries_alone ? rows_in_order(rows) : rows_by_locality(graph, targets, threads);
   std::atomic<int64_t> patch_bytes = 0;
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
     Searcher& searcher = searchers[thread];

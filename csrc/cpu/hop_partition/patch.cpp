@@ -41,7 +41,8 @@ bool PatchSearch::cut_out(const int64_t* targets, std::span<const int64_t> rows,
                           Patch& patch) {
   if (num_hops > kMostHops) return false;
   int32_t *const sources = edge_sources_.get(), *const destinations = edge_destinations_.get();
-  for (size_t row = 0; row < rows.size(); ++row) sources[row] = targets[rows[row]];
+  for (size_t row = 0; row < rows.size(); ++row)
+    sources[row] = patch.targets[row] = targets[rows[row]];
   int32_t size = place_sources(0, rows.size(), 1), edges = 0;
   std::copy_n(sources, rows.size(), patch.target_places);
   patch.rows = rows;
@@ -54,11 +55,12 @@ bool PatchSearch::cut_out(const int64_t* targets, std::span<const int64_t> rows,
         for (const int32_t node : std::span(&nodes_[1], size - 1)) place_of_[node] = 0;
         return false;
       }
+      using Some = simd::Vec<int32_t, std::min(kInts, 8)>;  // Wider stores mostly straddle lines.
       int64_t done = 0;
       do {  // Most rows take one vector, so the loop's end is predictable.
-        simd::store(sources + edges + done, simd::load<Ints>(sources_ + start + done));
-        simd::store(destinations + edges + done, simd::splat<Ints>(place));
-      } while ((done += kInts) < degree);
+        simd::store(sources + edges + done, simd::load<Some>(sources_ + start + done));
+        simd::store(destinations + edges + done, simd::splat<Some>(place));
+      } while ((done += simd::kSize<Some>) < degree);
       edges += degree;
     }
     patch.levels[hop].edges = edges;
@@ -112,22 +114,25 @@ void PatchSearch::count(const Patch& patch, int64_t keep, const View& counts) {
 // A vector of nodes at a time goes to each row that has some of them. A loop over each node's bits
 // would end unpredictably.
 void PatchSearch::append_frontier(const Patch& patch, const uint64_t* words, int32_t* ends) {
-  const int64_t stride = std::ssize(patch.nodes) + kInts;
-  int32_t *const nodes = frontier_.data(), *const halves = nodes + stride,
+  int32_t *const nodes = frontier_.data(), *const pairs = nodes + list_stride_,
                  *const lists = &lists_[0];
+  const int32_t* const all_nodes = patch.nodes.data();
+  const Patch::Place* const places = patch.places.data();
   int64_t size = 0;
-  for (int64_t i = 0; i < stride - kInts; ++i) {
-    const uint64_t word = words[patch.places[i]];
-    nodes[size] = patch.nodes[i];
-    halves[size] = static_cast<int32_t>(word);
-    halves[stride + size] = static_cast<int32_t>(word >> 32);
+  for (int64_t i = 0, end = std::ssize(patch.nodes); i < end; ++i) {
+    const uint64_t word = words[places[i]];
+    nodes[size] = all_nodes[i];
+    std::memcpy(pairs + 2 * size, &word, sizeof word);
     size += word != 0;
   }
-  simd::store(halves + size, Ints{});
-  simd::store(halves + stride + size, Ints{});
+  std::fill_n(pairs + 2 * size, 2 * kInts, 0);
   for (int64_t first = 0; first < size; first += kInts) {
     const Ints some_nodes = simd::load<Ints>(nodes + first);
-    const auto half = [&](int row) { return simd::load<Ints>(halves + row / 32 * stride + first); };
+    const Ints a = simd::load<Ints>(pairs + 2 * first),
+               b = simd::load<Ints>(pairs + 2 * first + kInts);
+    const Ints halves[] = {simd::shuffle<[](int i) { return 2 * i; }>(a, b),
+                           simd::shuffle<[](int i) { return 2 * i + 1; }>(a, b)};
+    const auto half = [&](unsigned row) { return halves[row / 32]; };
     const auto rows_in = [](Ints bits) -> uint64_t {
       return static_cast<uint32_t>(simd::fold<1>(bits, [](auto a, auto b) { return a | b; })[0]);
     };
@@ -151,8 +156,12 @@ void PatchSearch::list(const Patch& patch) {
   list_bounds_.resize((hops + 1) * kRows);
   int32_t ends[kRows], *bounds = list_bounds_.data();
   for (int row = 0; row < kRows; ++row) *bounds++ = ends[row] = row * list_stride_;
-  for_each_hop(patch, [&](int64_t, const uint64_t* words) {
-    append_frontier(patch, words, ends);
+  for_each_hop(patch, [&](int64_t hop, const uint64_t* words) {
+    if (hop == 0) {
+      for (size_t row = 0; row < patch.rows.size(); ++row) lists_[ends[row]++] = patch.targets[row];
+    } else {
+      append_frontier(patch, words, ends);
+    }
     bounds = std::copy_n(ends, kRows, bounds);
   });
   while (bounds < list_bounds_.data() + list_bounds_.size()) {

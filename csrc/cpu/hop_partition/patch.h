@@ -24,6 +24,7 @@ struct Patch {
   int64_t nbytes() const { return sizeof(Patch) + 6 * nodes.size() + 4 * edges.size(); }
 
   std::span<const int64_t> rows;
+  int32_t targets[kTargets];
   Place target_places[kTargets];
   std::vector<Level> levels;  // One for each hop from 0.
   std::vector<Edge> edges;
