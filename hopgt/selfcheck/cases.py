@@ -27,7 +27,9 @@ class Draw:
         return torch.randint(limit, shape, generator=self.generator).to(self.device)
 
     def with_gradients(self, output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [output, *torch.autograd.grad(output, inputs, self.floats(*output.shape))]
+        # Given the upstream gradient itself, torch would import SymPy to compare its shape.
+        loss = (output * self.floats(*output.shape)).sum()
+        return [output, *torch.autograd.grad(loss, inputs)]
 
 
 def _hop_partition(draw: Draw) -> list[Tensor]:
