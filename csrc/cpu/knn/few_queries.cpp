@@ -10,11 +10,16 @@
 namespace hopgt::knn {
 namespace {
 
-constexpr int kMostQueries = 96, kBlock = 256, kPanels = 2, kGroup = kPanels * kFloats;
+constexpr int kMostQueries = 96, kPanels = 2, kGroup = kPanels * kFloats;
+
+// The estimates of a block stay in the first cache, and the first one sets a tight threshold.
+int64_t block_size(int64_t queries) { return queries <= kTileRows ? kLargestBlock : 256; }
 
 // Transposing the points pays once it spares enough sums across the lanes.
 bool suits_panels(const Problem& problem, int64_t queries) {
-  return is_dense_float32(problem) && (problem.width < 12 || queries > 1 + problem.width / 8);
+  const int64_t most_for_rows =
+      problem.width < 12 ? 0 : std::min<int64_t>(1 + problem.width / 8, 32);
+  return is_dense_float32(problem) && queries > most_for_rows;
 }
 
 // A thread's estimates from all queries to a block of points.
@@ -23,14 +28,15 @@ class BlockEstimates {
   BlockEstimates(const Graph& graph, const RowScales& scales)
       : graph_(graph),
         scales_(scales),
+        block_(std::min(block_size(graph.queries), round_up(graph.points, kTileColumns))),
         padded_width_(round_up(graph.problem.width, kFloats)),
         features_(suits_panels(graph.problem, graph.queries)
                       ? allocate<Floats>(kPanels * padded_width_)
                       : nullptr),
-        estimates_(allocate<Floats>(round_up(graph.queries, kTileRows) * kBlock / kFloats)) {}
+        estimates_(allocate<Floats>(round_up(graph.queries, kTileRows) * block_ / kFloats)) {}
 
   float* of(int64_t query) const {
-    return reinterpret_cast<float*>(&estimates_[0]) + query * kBlock;
+    return reinterpret_cast<float*>(&estimates_[0]) + query * block_;
   }
 
   // Gives false if the margin does not hold for some of them.
@@ -113,7 +119,7 @@ class BlockEstimates {
 
   const Graph& graph_;
   const RowScales& scales_;
-  const int64_t padded_width_;
+  const int64_t block_, padded_width_;
   std::unique_ptr<Floats[]> features_, estimates_;
 };
 
@@ -139,7 +145,7 @@ bool search_few_queries(const Problem& problem, Segment segment, Team team) {
   const int64_t steps = graph.points * (words + 16) * (graph.queries + 2) / 3;
   const int64_t shares = std::max(steps >> 20, std::clamp<int64_t>(steps >> 17, 1, team.size()));
   const int64_t run = round_up(ceil_div(graph.points, shares), kTileColumns);
-  const int64_t runs = ceil_div(graph.points, run);
+  const int64_t block = block_size(graph.queries), runs = ceil_div(graph.points, run);
   team = team.first(std::min<int64_t>(team.size(), runs));
   std::vector<Shortlists> lists;
   std::vector<BlockEstimates> estimates;
@@ -150,11 +156,11 @@ bool search_few_queries(const Problem& problem, Segment segment, Team team) {
   std::atomic<bool> in_range = scales.in_range();
   parallel_for(runs, team.size(), [&](int64_t task, int thread) {
     const int64_t end = std::min(graph.points, (task + 1) * run);
-    for (int64_t begin = task * run; begin < end && in_range; begin += kBlock) {
-      const int size = static_cast<int>(std::min<int64_t>(kBlock, end - begin));
+    for (int64_t begin = task * run; begin < end && in_range; begin += block) {
+      const int size = static_cast<int>(std::min(block, end - begin));
       if (!estimates[thread].compute(begin, size)) return void(in_range = false);
-      alignas(64) int32_t ids[kBlock];
-      std::iota(ids, ids + kBlock, static_cast<int32_t>(begin));
+      alignas(64) int32_t ids[kLargestBlock];
+      std::iota(ids, ids + round_up(size, kTileColumns), static_cast<int32_t>(begin));
       for (int64_t query = 0; query < graph.queries; ++query) {
         lists[thread].offer_block(query, estimates[thread].of(query), ids,
                                   round_up(size, kTileColumns), team[thread]);

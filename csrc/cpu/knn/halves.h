@@ -38,7 +38,8 @@ HOPGT_INLINE Floats load_first(const Half<Format>* from, int count) {
 #else
   simd::Halves values = {};
   for (int lane = 0; lane < count; ++lane) {
-    values |= (simd::iota<simd::Halves>() == static_cast<uint16_t>(lane)) & from[lane].bits;
+    const auto is_own = simd::iota<simd::Halves>() == static_cast<uint16_t>(lane);
+    values |= (simd::Halves)is_own & from[lane].bits;
   }
   return Format::widen(values);
 #endif
