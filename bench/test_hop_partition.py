@@ -53,7 +53,8 @@ CASES = {
     "tiny: 3 targets of 100 nodes, 5,000 edges": Case(
         graph="small and dense", targets=3, peers=(DENSE, MASKS)
     ),
-    "tiny: 30 nodes with types": Case(graph="tiny", typed=True, peers=(DENSE, SCIPY)),
+    "tiny, with node and edge types": Case(graph="tiny", typed=True, peers=(DENSE, SCIPY)),
+    "tiny, strided int32": Case(graph="tiny", strided=True, peers=(DENSE, SCIPY)),
     "32 molecules": Case(graph="32 molecules"),
     "1 target of 7,000 nodes, 2 hops": Case(targets=1, hops=2, peers=(MASKS, SCIPY)),
     "large: 4,096 targets of 200,000 nodes": Case(graph="large", targets=4096),

@@ -183,13 +183,15 @@ def test_the_shortcut_for_small_graphs(
     num_edges, num_hops = sizes
     torch.manual_seed(num_edges)
     edge_index = graphs.random_edges(num_nodes, num_edges)
+    edge_index = edge_index.T.contiguous().T if num_edges % 2 else edge_index
+    edge_index = edge_index.int() if num_hops % 2 else edge_index
     options = {
         "targets": None if num_targets is None else torch.randint(num_nodes, [num_targets]),
         "num_nodes": None if spare_nodes is None else num_nodes + spare_nodes,
         "node_type": torch.randint(3, [num_nodes + (spare_nodes or 0)])
         if "nodes" in typed
         else None,
-        "edge_type": torch.randint(500, [num_edges]) if "edges" in typed else None,
+        "edge_type": torch.randint(500, [2 * num_edges])[::2] if "edges" in typed else None,
     }
     hops = pickle.loads(pickle.dumps(hop_partition(edge_index, num_hops, **options)))
     expected = hopgt.reference.hop_partition(edge_index, num_hops, **options)

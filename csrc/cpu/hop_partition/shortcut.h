@@ -3,6 +3,7 @@
 // with None, and the general way then says what is wrong.
 #pragma once
 
+#include <memory>
 #include <numeric>
 
 #include "cpu/hop_partition/bit_matrix.h"
@@ -11,25 +12,48 @@
 
 namespace hopgt {
 
-// Contiguous int64 indices that are not negative, or None.
+// Indices that are not negative, as contiguous int64, or None.
 struct Indices {
   static constexpr int64_t kFew = 1 << 17;
 
+  // Few may have any strides and either dtype.
   static std::optional<Indices> of(py::handle value, int64_t most, int threads) {
     if (value.is_none()) return Indices{};
-    const std::optional<View> view = plain_view(value);
-    if (!view || view->dtype != DType::kInt64) return {};
-    if (view->numel() > most || (view->numel() && !view->is_contiguous())) return {};
+    const std::optional<View> given = plain_view(value);
+    if (!given || !given->is_index() || given->numel() > most) return {};
+    if (given->rank != 1 && given->rank != 2) return {};
+    Indices indices{*given, 0, {}};
+    if (given->dtype != DType::kInt64 || !given->is_contiguous()) {
+      if (given->numel() > kFew) return {};
+      indices.gather();
+    }
     std::optional<py::gil_scoped_release> release;
-    if (view->numel() > kFew) release.emplace();
-    const auto [lowest, highest] = index_bounds(*view, threads);
+    if (given->numel() > kFew) release.emplace();
+    const auto [lowest, highest] = index_bounds(indices.view, threads);
     if (lowest < 0 || highest == INT64_MAX) return {};
-    return Indices{*view, highest + 1};
+    indices.limit = highest + 1;
+    return indices;
   }
 
   static std::optional<Indices> few(py::handle value, int rank) {
-    const std::optional<Indices> indices = of(value, kFew, 1);
-    return indices && indices->view && indices->view.rank != rank ? std::nullopt : indices;
+    std::optional<Indices> indices = of(value, kFew, 1);
+    if (indices && indices->view && indices->view.rank != rank) indices.reset();
+    return indices;
+  }
+
+  void gather() {
+    const int last = view.rank - 1;
+    const int64_t columns = view.shape[last], step = view.stride[last];
+    gathered = std::make_unique<int64_t[]>(view.numel());
+    for (int64_t row = 0; row * columns < view.numel(); ++row) {
+      const auto copy_row = [&](const auto* from) {
+        for (int64_t i = 0; i < columns; ++i) gathered[row * columns + i] = from[i * step];
+      };
+      view.dtype == DType::kInt32 ? copy_row(view.at<int32_t>(row))
+                                  : copy_row(view.at<int64_t>(row));
+    }
+    view.pointer = gathered.get(), view.dtype = DType::kInt64;
+    view.stride[0] = columns, view.stride[last] = 1;
   }
 
   // So that a later change by the caller cannot reach a kernel unchecked.
@@ -41,6 +65,7 @@ struct Indices {
 
   View view;
   int64_t limit = 0;  // The smallest number above them all.
+  std::unique_ptr<int64_t[]> gathered;
 };
 
 // The check of the general way, in a fraction of torch's time.
