@@ -1,12 +1,15 @@
 """The `hopgt` command. A subcommand is a function that adds its options, and one that runs it."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -23,11 +26,13 @@ INPUT_ERRORS = (ValueError, OSError, FloatingPointError, ModuleNotFoundError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    owns_process, argv = argv is None, list(sys.argv[1:] if argv is None else argv)
     use_huge_pages()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            if owns_process and argv[:1] in (["train"], ["predict"]):
+                _import_training()
             options = vars(_parser(argv).parse_args(argv))
             return options.pop("command")(**options) or 0
     except INPUT_ERRORS as error:
@@ -44,6 +49,15 @@ def use_huge_pages() -> None:
     """Spares large tensors most of their page faults. torch reads this at its first allocation."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def _import_training() -> None:
+    """The garbage collector would spend a quarter of the start-up on objects that all stay."""
+    gc.disable()
+    import_module("hopgt.train")
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.unfreeze)  # Or Triton reports leaks at exit.
 
 
 def _parser(argv: list[str]) -> argparse.ArgumentParser:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from hopgt.checks import Checks
 from hopgt.hops import Hops
+from hopgt.nn.linear import Linear
 from hopgt.ops import hop_attention
 
 
@@ -54,9 +55,9 @@ class HopAttention(nn.Module):
         relations = check.integer("num_relations", num_relations)
         check.number("dropout", dropout, 0, 1)
         self.width, self.dropout = width, dropout
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width, bias=False)
-        self.value = nn.Linear(width, width)
+        self.query = Linear(width, width)
+        self.key = Linear(width, width, bias=False)
+        self.value = Linear(width, width)
         self.output = quiet_linear(width, width)
         self.att = score_vector(*head)
         self.type_emb = nn.Parameter(torch.randn(types, types, *head)) if types else None
