@@ -105,7 +105,7 @@ Plan::Plan(const Attention& problem, int threads)
     split = Split::kColumns;
     spans.assign(parts, {{0, 0}, {num_sets, 0}});
   } else {
-    if (4 * num_nodes <= 8 * num_sets + listed && fits(inputs.k.numel() + inputs.v.numel()))
+    if (4 * num_nodes <= 8 * num_sets + listed / 4 && fits(inputs.k.numel() + inputs.v.numel()))
       split = Split::kRowsAndCopies;
     spans = equal_spans(counts, cost, parts);
   }
