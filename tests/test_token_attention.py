@@ -88,3 +88,17 @@ def test_the_reference_back_end():
     qkv = torch.randn(10, 6)
     with hopgt.use_backend("reference"):
         assert torch.equal(token_attention(qkv, 5, 1), by_reference(qkv, 5, 1))
+
+
+@pytest.mark.parametrize("targets", [5, 200])
+def test_hooks_see_what_each_linear_layer_gave(targets):
+    layer, x = hopgt.nn.HopTransformer(8, 1), torch.randn(targets, 3, 8, requires_grad=True)
+    linears = [each for each in layer.modules() if isinstance(each, torch.nn.Linear)]
+    calls, differentiated = [], []
+    for linear in linears:
+        linear.register_forward_hook(lambda *call: calls.append(call))
+        linear.register_full_backward_hook(lambda module, *_: differentiated.append(module))
+    layer(x).sum().backward()
+    assert differentiated == linears[::-1]
+    for linear, inputs, output in calls:
+        assert_close(output, linear.forward(*inputs))

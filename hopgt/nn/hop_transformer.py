@@ -43,7 +43,7 @@ class _Layer(nn.Module):
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width),
             Linear(width, 2 * width),
-            nn.ReLU(inplace=True),
+            nn.ReLU(),  # In place, it would break the hooks of the layer before.
             quiet_linear(2 * width, width, Linear),
         )
         self.dropout = Dropout(dropout)
