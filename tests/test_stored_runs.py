@@ -50,3 +50,13 @@ def test_an_unfinished_run_resumes_with_its_own_defaults(name, began, tmp_path, 
     assert run.results[0].history == [*map(tuple, history), *finished]
     assert (run.model.settings.bias_gain, run.training.label_walks) == began
     assert not run.training.walk_profiles
+
+
+@pytest.mark.parametrize(("name", "value"), [("members", 2), ("node_dropout", 0.5)])
+def test_an_unfinished_run_does_not_take_up_a_newer_setting(name, value, tmp_path):
+    shutil.copytree(STORED / "unfinished-2", tmp_path, dirs_exist_ok=True)
+    data, options = graph_of("unfinished-2"), {**OPTIONS, name: value}
+    with pytest.raises(FileExistsError, match=f"{name} .*, not {value}"):
+        train(data, out=tmp_path, **options)
+    again, fresh = train(data, out=tmp_path, overwrite=True, **options), train(data, **options)
+    assert again.metrics["val_loss"] == fresh.metrics["val_loss"]

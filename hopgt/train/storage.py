@@ -109,6 +109,10 @@ def unfinished_identity(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def _as_read_back(values: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(values))
+
+
 class Saved(NamedTuple):
     tensors: TensorGroups
     notes: dict[str, Any]
@@ -119,15 +123,17 @@ class Checkpoint:
 
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         self.path, self.next_time = folder / CHECKPOINT, 0.0
-        self.identity = json.loads(json.dumps(identity))  # As it will be read back.
+        self.identity = _as_read_back(identity)
 
-    def read(self, overwrite: bool) -> Saved | None:
-        """The saved state, if it is of this training."""
+    def read(self, overwrite: bool, defaults: dict[str, Any]) -> Saved | None:
+        """The saved state, if it is of this training. Settings newer than it had `defaults`."""
         if not self.path.exists():
             return None
         try:
             tensors, notes = read_tensors(self.path)
-            for name, saved in notes["identity"].items():
+            began = notes["identity"]
+            newer = {name: value for name, value in defaults.items() if name not in began}
+            for name, saved in {**began, **_as_read_back(newer)}.items():
                 if saved != (value := self.identity.get(name)):
                     cause = "other data" if name == "data" else f"{name} {saved}, not {value}"
                     raise ValueError(f"{self.path.parent}: holds an unfinished run with {cause}")
@@ -135,7 +141,7 @@ class Checkpoint:
             if overwrite:
                 return None
             raise FileExistsError(f"{error}; pass --overwrite to start again") from None
-        self.identity = notes["identity"]
+        self.identity = began
         groups: TensorGroups = {}
         for key, tensor in tensors.items():
             group, name = key.split("/", 1)

@@ -93,7 +93,7 @@ def train(
             stack.enter_context(storage.claimed(folder, overwrite))
             identity = {"model": model, **chosen, **asdict(training), "ranks": ranks.count()}
             checkpoint = storage.Checkpoint(folder, {**identity, "data": fingerprint})
-            saved = checkpoint.read(overwrite)
+            saved = checkpoint.read(overwrite, _class_defaults(model_type))
         seeds = Seeds(feed, evidence, training, checkpoint, progress and ranks.rank() == 0)
         seeds.train_all(new_model, ranks.from_first(saved))
 
@@ -136,11 +136,16 @@ def _split_settings(
     return asdict(model_type.settings_type(**rest)), TrainSettings(**training)
 
 
+def _class_defaults(model_type: type[GraphModel]) -> dict[str, Any]:
+    chosen, training = _split_settings(model_type, {})
+    return {**chosen, **asdict(training)}
+
+
 def _earlier_release(folder: Path | None, model: str) -> dict[str, Any] | None:
     """The settings of an unfinished run that began with fewer of them, and so other defaults."""
     began = storage.unfinished_identity(folder) if folder else {}
-    names = [f.name for kind in (MODELS[model].settings_type, TrainSettings) for f in fields(kind)]
-    if began.get("model") != model or began.keys() >= {*names}:
+    names = _class_defaults(MODELS[model]).keys()
+    if began.get("model") != model or began.keys() >= names:
         return None
     return {name: began[name] for name in names if name in began}
 
