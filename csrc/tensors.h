@@ -145,9 +145,9 @@ inline NewTensor new_tensor(DType dtype, int rank, int64_t rows, int64_t columns
         rank == 1 ? py::tuple(py::make_tuple(rows)) : py::tuple(py::make_tuple(rows, columns));
     const py::object tensor = torch.module.attr("empty")(
         shape, py::arg("dtype") = torch.dtypes[names - kDTypes], py::arg("device") = torch.cpu);
-    const std::optional<View> view = plain_view(tensor);
-    if (!view) throw py::value_error("no kernel takes a tensor that has no memory");
-    return {tensor, *view};
+    // Within `torch.func.grad` it is a wrapper without memory, but the table still makes one.
+    if (const std::optional<View> view = plain_view(tensor)) return {tensor, *view};
+    if (!torch.exchange) throw py::value_error("no kernel takes a tensor that has no memory");
   }
   struct Block {
     dlpack::OwnedTensor owned;

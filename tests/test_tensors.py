@@ -58,6 +58,21 @@ def test_small_results_are_ordinary_tensors(tmp_path):
         assert torch.equal(result.clone().add_(1), result.share_memory_().add_(1))
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="no table")
+def test_a_transformed_function_searches_tensors_that_it_captured():
+    edge_index, x = torch.randint(500, (2, 1500)), torch.randn(900, 4)
+
+    def search(weight):
+        hops, edges = hopgt.hop_partition(edge_index, 4), hopgt.knn_graph(x, 5)
+        return weight, [*hops._sets, edges]
+
+    weight = torch.ones(())
+    found = torch.func.grad(search, has_aux=True)(weight)[1]
+    torch.testing.assert_close(found, search(weight)[1], rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="doesn't have storage"):
+        torch.func.grad(lambda weight, x=x.T: hopgt.knn_graph(x, 1).sum() * weight)(weight)
+
+
 @pytest.mark.slow
 def test_a_torch_without_the_table():
     subprocess.run([sys.executable, "-c", WITHOUT_THE_TABLE, __file__], cwd=ROOT, check=True)

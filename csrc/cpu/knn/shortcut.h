@@ -23,12 +23,12 @@ inline std::optional<View> batch_of(py::handle value, int64_t rows) {
   return suits && batch->is_contiguous() ? batch : std::nullopt;
 }
 
-// Gives what owns the memory of `rows`.
-inline py::object make_columns_adjacent(py::handle tensor, View& rows) {
-  if (rows.shape[1] == 1) rows.stride[1] = 1;
-  if (rows.stride[1] == 1) return {};
+// Gives what owns the memory of `rows`. A transform may wrap the copy, which leaves no `rows`.
+inline py::object make_columns_adjacent(py::handle tensor, std::optional<View>& rows) {
+  if (rows->shape[1] == 1) rows->stride[1] = 1;
+  if (rows->stride[1] == 1) return {};
   py::object copy = tensor.attr("contiguous")();
-  rows = plain_view(copy).value();
+  rows = plain_view(copy);
   return copy;
 }
 
@@ -55,8 +55,9 @@ inline py::object shortcut(py::handle x, py::handle y, py::handle k, py::handle 
                         graphs ? *graphs - 1 : INT64_MAX, *count, skip_self);
   const int64_t size = plan.edges();
   if (size == 0 || (size > kEdgesThatSurelyFit && !edges_fit(size).cast<bool>())) return py::none();
-  const py::object x_copy = make_columns_adjacent(x, *points);
-  const py::object y_copy = is_self ? py::object() : make_columns_adjacent(y, *queries);
+  const py::object x_copy = make_columns_adjacent(x, points);
+  const py::object y_copy = is_self ? py::object() : make_columns_adjacent(y, queries);
+  if (!points || !queries) return py::none();
   const NewTensor edges = new_tensor(DType::kInt64, 2, 2, size);
   const NewTensor distances =
       py::bool_(py::reinterpret_borrow<py::object>(return_distance))
