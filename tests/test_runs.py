@@ -101,6 +101,17 @@ def test_a_plain_data_with_several_labels(tmp_path):
         assert label == "|".join(name for name, p in zip("01", row, strict=True) if p > 0.5)
 
 
+def test_float64_as_torchs_default_dtype(tmp_path):
+    data = generate_graph(300, 2000)
+    torch.set_default_dtype(torch.float64)
+    try:
+        run = train(data, **QUICK, out=tmp_path)
+        assert predict(tmp_path, data).test_metrics == run.results[0].test
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert next(run.model.parameters()).dtype == torch.float64
+
+
 def test_a_missing_relation_is_reported(data):
     run = train(data, **QUICK, epochs=1)
     with pytest.raises(ValueError, match="batch_size"):

@@ -55,7 +55,7 @@ class Feed:
         """Of the whole split, on every rank."""
         targets = getattr(self.task, split).targets
         widths = [model.num_classes, model.settings.width]
-        joined = torch.zeros(len(targets), sum(widths), device=targets.device)
+        joined = torch.zeros(len(targets), sum(widths), dtype=torch.float32, device=targets.device)
         for step in self.steps(split):
             joined[step.positions] = torch.cat(model.run(step.batch)[:2], 1).float()
         return Output(*ranks.summed(joined).split(widths, 1))

@@ -79,8 +79,8 @@ def predict(
     groups = [test[rank :: run.num_ranks] for rank in range(run.num_ranks)]
     groups += others.split(BATCHES_PER_PLAN * trained_size)
 
-    logits = torch.empty(len(ids), len(run.classes))
-    embeddings = torch.empty(len(ids), model.settings.width)
+    logits = torch.empty(len(ids), len(run.classes), dtype=torch.float32)
+    embeddings = torch.empty(len(ids), model.settings.width, dtype=torch.float32)
     with tqdm(total=len(ids), unit="node", mininterval=0.5, disable=not progress) as bar:
         for group in filter(len, groups):
             plan = model.plan(graph, nodes[group.to(graph.device)])
