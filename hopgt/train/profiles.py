@@ -14,7 +14,7 @@ from hopgt.ops.sparse_rows import SparseRows
 from hopgt.train.walks import Walker
 
 RIDGE = 2.0
-MOST_KNOWN, MOST_PRODUCTS = 4096, 2**35  # The time is cubic in the first, and linear in the second.
+MOST_KNOWN, MOST_PRODUCTS = 2048, 2**35  # The time is cubic in the first, and linear in the second.
 WALKS_AT_ONCE = 64
 
 
