@@ -86,6 +86,6 @@ class _Product(torch.autograd.Function):
 
 
 def _multiply(starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
-    if not len(values):
+    if not len(values) or not dense.numel():
         return dense.new_zeros(len(starts), dense.size(1))
     return embedding_bag(columns, dense.contiguous(), starts, mode="sum", per_sample_weights=values)
