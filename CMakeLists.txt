@@ -30,7 +30,7 @@ target_link_libraries(cpu_runtime PUBLIC pybind11::module Threads::Threads
 
 # Each instruction set is a module of its own, so the linker can never hand the AVX-512 copy of an
 # inline function to baseline code. Every source in an operator's folder is a kernel.
-file(GLOB cpu_kernels CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
+file(GLOB cpu_kernels CONFIGURE_DEPENDS csrc/cpu/*/*.cpp csrc/cpu/*/*/*.cpp)
 function(add_cpu_module name)
   Python_add_library(${name} MODULE WITH_SOABI ${cpu_kernels})
   target_link_libraries(${name} PRIVATE cpu_runtime)

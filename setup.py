@@ -45,9 +45,10 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
+kernels = ["hopgt.kernels", "hopgt.kernels.scans", "hopgt.kernels.sets"]
 setup(
     # A top-level `kernels` would collide with Hugging Face's package of that name.
-    packages=[*find_packages(include=["hopgt", "hopgt.*"]), "hopgt.kernels"],
+    packages=[*find_packages(include=["hopgt", "hopgt.*"]), *kernels],
     package_dir={"hopgt": "hopgt", "hopgt.kernels": "kernels"},
     ext_modules=[Extension("hopgt._native.baseline", sources=[])],
     cmdclass={"build_ext": CMakeBuild},

@@ -12,7 +12,7 @@ import hopgt
 from bench import cases, graphs
 from bench.cases import HALF_TYPES, WIDTHS, assert_all_close, compiled, step, sweep
 from bench.floor import Work
-from tests.attention_cases import make_inputs
+from tests.sets.attention_cases import make_inputs
 from tests.support import TOLERANCE
 
 MASKED, SCATTER, EAGER_MASKED = "compiled dense", "compiled PyG", "dense"

@@ -11,7 +11,7 @@ import hopgt
 from bench import cases
 from bench.cases import GPU_TYPES, HALF_TYPES, WIDTHS, assert_all_close, compiled, step, sweep
 from bench.floor import Work
-from tests.scan_cases import channels_last, is_float, leaves, scan_inputs
+from tests.scans.scan_cases import channels_last, is_float, leaves, scan_inputs
 
 LOOP, COMPILED_LOOP, PARALLEL = "loop", "compiled loop", "mambapy"
 

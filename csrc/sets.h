@@ -1,4 +1,4 @@
-// The graph and set layouts of hopgt/ops/group_edges.py and hopgt/sets.py. All are contiguous.
+// The graph and set layouts of hopgt/ops/sets/group_edges.py and hopgt/sets.py. All are contiguous.
 #pragma once
 
 #include "view.h"

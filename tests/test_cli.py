@@ -99,7 +99,7 @@ def test_bad_input_is_one_line_and_status_2(shop, capsys, command, cause):
 
 
 def test_hop_sets_that_cannot_fit_are_refused_with_the_flag(shop, capsys, monkeypatch):
-    partition = import_module("hopgt.ops.hop_partition")
+    partition = import_module("hopgt.ops.searches.hop_partition")
     monkeypatch.setattr(partition, "memory_limit", lambda device: 150_000)
     assert hopgt("train --hops 3 --out run") == 2
     assert "--max-per-hop" in capsys.readouterr().err

@@ -33,7 +33,7 @@ def test_every_operator(backend):
 
 
 def test_the_sample_that_precedes_a_large_partition(monkeypatch):
-    module = import_module("hopgt.ops.hop_partition")
+    module = import_module("hopgt.ops.searches.hop_partition")
     monkeypatch.setattr(module, "_PROBE_TARGETS", 16)
     monkeypatch.setattr(module, "memory_limit", lambda device: 200_000)
     path = torch.stack([torch.arange(999), torch.arange(1, 1000)])

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hopgt
 from tests.operator_cases import DIFFERENTIABLE, cases, each, results
-from tests.scan_cases import is_float
+from tests.scans.scan_cases import is_float
 
 pytestmark = pytest.mark.parametrize("name", DIFFERENTIABLE)
 

@@ -9,7 +9,7 @@ import hopgt
 from hopgt.data import generate_graph
 from hopgt.models import H2Gormer, encoder
 from hopgt.models.scaling import apply_scaling, fit_scaling
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 from tests.support import assert_close
 
 SMALL = {"width": 16, "layers": 1}

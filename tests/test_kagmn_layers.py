@@ -11,7 +11,7 @@ from hopgt.nn import GraphMamba, SelectiveKNNConv, knn_pairs
 from hopgt.nn.pairs import adaptive_k
 from hopgt.nn.segments import segment_softmax
 from hopgt.nn.selection import PairDistance
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 from tests.graphs import random_edges, undirected
 from tests.support import assert_close
 

@@ -18,7 +18,7 @@ from tests.operator_cases import (
     reference_results,
     results,
 )
-from tests.scan_cases import is_float
+from tests.scans.scan_cases import is_float
 from tests.support import TOLERANCE, assert_close
 
 

@@ -1,15 +1,15 @@
 // The CPU modules' functions. hopgt/_native/baseline.pyi has their Python signatures.
 #include "casters.h"
-#include "cpu/attention/attention.h"
-#include "cpu/causal_conv/causal_conv.h"
-#include "cpu/group_edges/group_edges.h"
-#include "cpu/hop_partition/hop_partition.h"
-#include "cpu/hop_partition/shortcut.h"
-#include "cpu/knn/shortcut.h"
+#include "cpu/sets/attention/attention.h"
+#include "cpu/scans/causal_conv/causal_conv.h"
+#include "cpu/sets/group_edges/group_edges.h"
+#include "cpu/searches/hop_partition/hop_partition.h"
+#include "cpu/searches/hop_partition/shortcut.h"
+#include "cpu/searches/knn/shortcut.h"
 #include "cpu/matmul/matmul.h"
 #include "cpu/parallel.h"
-#include "cpu/selective_scan/selective_scan.h"
-#include "cpu/token_attention/token_attention.h"
+#include "cpu/scans/selective_scan/selective_scan.h"
+#include "cpu/sets/token_attention/token_attention.h"
 
 HOPGT_RECORD(ScanTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View, hopgt::View, hopgt::View, hopgt::View);

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hopgt.nn.hop_attention import quiet_linear, score_vector
 from hopgt.nn.selection import PAIR_WIDTH, Neighborhood
 from hopgt.ops import edge_attention
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 
 
 class Rows(NamedTuple):

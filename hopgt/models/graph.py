@@ -11,8 +11,8 @@ from hopgt.checks import Checks
 from hopgt.models.parts import NodeSet, read_parts
 from hopgt.models.scaling import apply_scaling
 from hopgt.models.schema import NodeType, Schema
-from hopgt.ops.group_edges import InEdges, group_edges
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.group_edges import InEdges, group_edges
+from hopgt.ops.sets.sparse_rows import SparseRows
 
 Targets = Tensor | str | tuple[str, Tensor] | None
 """Node numbers or a mask; a node type; a type with rows or a mask of it; or all nodes."""

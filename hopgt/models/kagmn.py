@@ -19,7 +19,7 @@ from hopgt.nn.pairs import KNN_RELATION, Pairs, adaptive_k, check_graph, join_pa
 from hopgt.nn.segments import segment_softmax, segment_sum
 from hopgt.nn.selection import Neighborhood, Weighting
 from hopgt.ops import knn_graph
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 from hopgt.settings import redefault, setting
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hopgt.models.graph import NodeInputs, TypeInputs
 from hopgt.models.schema import NodeType, Schema
 from hopgt.nn.dropout import Dropout
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 
 Featureless = Literal["learned", "degree", "both"]
 

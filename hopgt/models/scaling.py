@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 
 SPARSE_BELOW = 0.15  # The share of non-zero entries below which the sparse product is faster.
 _BLOCK_ELEMENTS = 2**20

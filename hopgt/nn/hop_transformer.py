@@ -6,7 +6,7 @@ from hopgt.checks import Checks
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.hop_attention import head_width, quiet_linear
 from hopgt.nn.linear import Linear
-from hopgt.ops.token_attention import token_attention
+from hopgt.ops.sets.token_attention import token_attention
 
 
 class HopTransformer(nn.Module):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hopgt.checks import Checks, accumulation_dtype
-from hopgt.ops.causal_conv import causal_conv
-from hopgt.ops.selective_scan import selective_scan
+from hopgt.ops.scans.causal_conv import causal_conv
+from hopgt.ops.scans.selective_scan import selective_scan
 
 
 class Mamba(nn.Module):

@@ -9,7 +9,7 @@ from hopgt import sets
 from hopgt.checks import Checks
 from hopgt.nn.segments import segment_sum, shares
 from hopgt.ops import knn_graph
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 
 KNN_RELATION = 0
 """Of a pair that only KNN joins. The graph's relation r is r + 1."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 from hopgt.train.walks import Walker
 
 RIDGE = 2.0

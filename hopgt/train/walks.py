@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hopgt.models import Graph
-from hopgt.ops.sparse_rows import SparseRows
+from hopgt.ops.sets.sparse_rows import SparseRows
 
 
 class Walker:

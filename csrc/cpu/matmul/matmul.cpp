@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/chunks.h"
+#include "cpu/simd/chunks.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
 

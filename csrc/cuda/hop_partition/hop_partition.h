@@ -1,4 +1,4 @@
-// The launchers of the hop partition. hopgt/ops/hop_partition_cuda.py says how they fit together.
+// The launchers of the hop partition. hopgt/ops/searches/hop_partition_cuda.py says how they fit together.
 #pragma once
 
 #include "cuda/device.h"

@@ -1,0 +1,30 @@
+// The ways to search. They give the same result, and knn.cpp picks the fastest.
+#pragma once
+
+#include "cpu/searches/knn/exact.h"
+
+namespace hopgt::knn {
+
+// Scratch space for each thread that a route may use.
+using Team = std::span<Nearest>;
+
+// Integer tiles as a filter, and exact distances for what passes.
+void search_filtered(const Graph& graph, Team team);
+
+// Two filters on the features as they are, which spare the rounding to integers. Each gives false,
+// having perhaps written some queries, where the features leave the range that its margin holds
+// for.
+bool suits_few_points(const Problem& problem, Segment segment, int64_t k);
+bool search_few_points(const Graph& graph, Team team);
+// It needs no `magnitude`, and gives false for features that are not finite.
+bool suits_few_queries(const Problem& problem, Segment segment);
+bool search_few_queries(const Problem& problem, Segment segment, Team team);
+
+// A k-d tree, for distances that cannot overflow.
+constexpr int kWidestInTree = 12;
+void search_tree(const Graph& graph, Team team);
+
+// An inverted index over all graphs. It declines dense features that it would not speed up.
+bool try_search_sparse(const Problem& problem, Team team);
+
+}  // namespace hopgt::knn

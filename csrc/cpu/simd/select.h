@@ -1,0 +1,118 @@
+// Picks lanes out of vectors, and ranks short arrays, without branching on their values.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "cpu/simd/vector.h"
+
+namespace hopgt::simd {
+
+using Ints = Vec<int32_t>;
+constexpr int kInts = kLanes<int32_t>;
+
+// Bit i says whether a[i] <= b[i]. `V` has float, double or int32_t.
+template <class V>
+HOPGT_INLINE unsigned at_most(V a, V b) {
+  [[maybe_unused]] constexpr bool kSingle = sizeof(Scalar<V>) == 4;
+#if defined(__AVX512F__)
+  if (std::is_integral_v<Scalar<V>>) return _mm512_cmple_epi32_mask((__m512i)a, (__m512i)b);
+  return kSingle ? _mm512_cmp_ps_mask((__m512)a, (__m512)b, _CMP_LE_OQ)
+                 : _mm512_cmp_pd_mask((__m512d)a, (__m512d)b, _CMP_LE_OQ);
+#elif defined(__AVX2__)
+  return kSingle ? _mm256_movemask_ps((__m256)(a <= b)) : _mm256_movemask_pd((__m256d)(a <= b));
+#elif defined(__SSE2__)
+  return kSingle ? _mm_movemask_ps((__m128)(a <= b)) : _mm_movemask_pd((__m128d)(a <= b));
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kSize<V>; ++lane) bits |= (a[lane] <= b[lane]) << lane;
+  return bits;
+#endif
+}
+
+// Bit i says whether lane i is negative.
+HOPGT_INLINE unsigned negative(Ints values) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)values);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)values);
+#else
+  return at_most(values, splat<Ints>(-1));
+#endif
+}
+
+// For each set of lanes, the 32-bit words that they hold, a byte each.
+template <int Lanes>
+inline constexpr auto kChosenWords = [] {
+  std::array<uint64_t, 1 << Lanes> table{};
+  for (int bits = 0; bits < 1 << Lanes; ++bits) {
+    for (int word = 7; word >= 0; --word) {
+      if (bits >> (word * Lanes / 8) & 1) table[bits] = table[bits] << 8 | word;
+    }
+  }
+  return table;
+}();
+
+// Stores the lanes named by `bits` side by side, and counts them. It may write a whole vector.
+template <class V>
+HOPGT_INLINE int store_chosen(Scalar<V>* to, V values, unsigned bits) {
+#if defined(__AVX512F__)
+  // Merging into `values` avoids a false dependency of the zeroing form on AMD.
+  const __m512i words = (__m512i)values;
+  store(to, kSize<V> == 16 ? (V)_mm512_mask_compress_epi32(words, bits, words)
+                           : (V)_mm512_mask_compress_epi64(words, bits, words));
+  return std::popcount(bits);
+#elif defined(__AVX2__)
+  const __m128i words = _mm_cvtsi64_si128(kChosenWords<kSize<V>>[bits]);
+  store(to, (V)_mm256_permutevar8x32_epi32((__m256i)values, _mm256_cvtepu8_epi32(words)));
+  return std::popcount(bits);
+#else
+  int count = 0;
+  for (int lane = 0; lane < kSize<V>; ++lane) {
+    to[count] = values[lane];
+    count += bits >> lane & 1;
+  }
+  return count;
+#endif
+}
+
+// For each lane of `own`, the number of smaller keys.
+template <int Vectors>
+HOPGT_INLINE void count_smaller(const int32_t* keys, int size, const int32_t* own, int32_t* ranks) {
+  Ints mine[Vectors], smaller[Vectors] = {};
+  for (int v = 0; v < Vectors; ++v) mine[v] = load<Ints>(own + v * kInts);
+#pragma GCC unroll 2
+  for (int other = 0; other < size; ++other) {
+    for (int v = 0; v < Vectors; ++v) {
+      if constexpr (kInts == 16) {  // The same sum, in the form that takes two instructions.
+        smaller[v] = keys[other] < mine[v] ? smaller[v] + 1 : smaller[v];
+      } else {
+        smaller[v] -= keys[other] < mine[v];
+      }
+    }
+  }
+  for (int v = 0; v < Vectors; ++v) store(ranks + v * kInts, smaller[v]);
+}
+
+// `keys` and `ranks` are padded to whole vectors.
+inline void rank_keys(const int32_t* keys, int size, int32_t* ranks) {
+  int first = 0;
+  for (; size - first > 2 * kInts; first += 3 * kInts) {
+    count_smaller<3>(keys, size, keys + first, ranks + first);
+  }
+  if (size - first > kInts) {
+    count_smaller<2>(keys, size, keys + first, ranks + first);
+  } else if (size > first) {
+    count_smaller<1>(keys, size, keys + first, ranks + first);
+  }
+}
+
+HOPGT_INLINE void scatter(int32_t* to, const int32_t* places, const int32_t* values, int size) {
+  for (int i = 0; i < size; ++i) {
+    to[places[i]] = values[i];
+    // Or GCC makes this a scatter instruction, which is several times slower.
+    asm("" ::: "memory");
+  }
+}
+
+}  // namespace hopgt::simd

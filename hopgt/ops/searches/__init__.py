@@ -1,0 +1,1 @@
+"""Operators that find sets of nodes. The size of their result depends on the data."""

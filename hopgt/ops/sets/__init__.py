@@ -1,0 +1,1 @@
+"""Operators that attend or aggregate over sets of nodes."""

@@ -1,0 +1,158 @@
+"""The scan's forward kernels.
+
+`carries` is [spans + 1, 2, n, d]. For each cut between spans it has what crosses the cut, and the
+decay over the span that this came through.
+"""
+
+# Tuples grow by concatenation here, since Triton cannot unpack into one.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment, var-annotated"
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+from hopgt.kernels.launch import kernel
+from hopgt.kernels.scans.selective_scan_chunks import (
+    CUT,
+    LOG2_E,
+    STEPS,
+    Program,
+    add_rows,
+    coefficient_offset,
+    find_chunk,
+    find_program,
+    find_states,
+    load_coefficients,
+    load_column,
+    load_parameter,
+    load_tile,
+    locate_state,
+    overwrite,
+    repeat,
+    restart,
+    stack,
+    step_sizes,
+    store_tile,
+    unstack,
+)
+from hopgt.kernels.scans.timeline import Strided, find_step, sigmoid
+
+if TYPE_CHECKING:
+    from hopgt.ops.scans.selective_scan import ScanTensors
+
+CHAIN_BLOCK = tl.constexpr(64)
+_CHAINED_SPANS = tl.constexpr(16)  # Loaded together, since the chain waits for memory alone.
+
+
+@kernel
+def scan(
+    inputs: "ScanTensors",
+    timeline: tl.tensor,
+    carries: tl.tensor,
+    chunks: tl.int64,
+    span_chunks: tl.int64,
+    S: tl.constexpr,
+    y: Strided,
+    last_state: Strided,
+    checkpoints: tl.tensor,
+) -> None:
+    """Without `y`, it only finds the state that each span hands on if it is handed zero."""
+    real: tl.constexpr = carries.dtype.element_ty
+    program = find_program(chunks, span_chunks, S)
+    first_chunk, cut = program.first_chunk, program.span
+    if y is None:
+        handed = find_step(timeline, program.end_chunk * STEPS).before
+        if handed == 0:
+            return
+        opening = program.end_chunk * STEPS - handed
+        first_chunk, cut = tl.maximum(first_chunk, opening // STEPS), cut + 1
+    carry = carries + cut * 2 * S.states * S.channels
+    elapsed = tl.full([1, S.block_channels], 0, real)
+
+    for index in range(first_chunk, program.end_chunk):
+        chunk = find_chunk(timeline, index, program)
+        u = load_tile(inputs.u, chunk, real)
+        size, _ = step_sizes(inputs, chunk, program, S, real)
+        sizes, drives = unstack(size), unstack(size * u)
+        if y is None:
+            elapsed = add_rows(elapsed, sizes)
+        sums = repeat(tl.full([S.block_states, S.block_channels], 0, real))
+        for first in range(0, S.states, S.block_states):
+            at = find_states(first, program, S)
+            rate, h = (
+                load_parameter(inputs.A, at, real) * LOG2_E,
+                tl.load(carry + at.offset, at.inside, 0),
+            )
+            offset = coefficient_offset(program.block // S.blocks_per_group, index, chunks, at, S)
+            b = load_coefficients(inputs.B, offset, at, S.constant_b, real)
+            c = load_coefficients(inputs.C, offset, at, S.constant_c, real)
+            before, new_sums = h, ()
+            for t in tl.static_range(STEPS):
+                position = index * STEPS + t
+                h = restart(
+                    h, (chunk.opens & (1 << t)) != 0, inputs.initial_state, timeline, position, at
+                )
+                h = tl.exp2(sizes[t] * rate) * h + drives[t] * b[t]
+                new_sums = new_sums + (sums[t] + h * c[t],)
+                if last_state is not None:  # noqa: SIM102  # This one is settled when compiling.
+                    if (chunk.closes & (1 << t)) != 0:
+                        pointers, mask = locate_state(last_state, timeline, position, at)
+                        tl.store(pointers, h, mask)
+            sums = new_sums
+            overwrite(carry + at.offset, h, at.inside)
+            if checkpoints is not None:
+                checkpoint = checkpoints + tl.cast(index, tl.int64) * S.states * S.channels
+                tl.store(checkpoint + at.offset, before, at.inside)
+        tl.debug_barrier()
+
+        if y is not None:
+            # Loading the chunk again is cheaper than keeping it in registers.
+            chunk, out = find_chunk(timeline, index, program), tl.sum(stack(sums), 0)
+            if inputs.D is not None:
+                out += load_column(inputs.D, program, real) * load_tile(inputs.u, chunk, real)
+            if inputs.z is not None:
+                z = load_tile(inputs.z, chunk, real)
+                out *= z * sigmoid(z)
+            store_tile(y, chunk, out)
+
+    if y is None:
+        store_decays(inputs.A, carry, elapsed, opening < program.first_chunk * STEPS, program, S)
+
+
+@triton.jit
+def store_decays(
+    A: Strided,
+    carry: tl.tensor,
+    elapsed: tl.tensor,
+    unbroken: tl.tensor,
+    program: Program,
+    S: tl.constexpr,
+) -> None:
+    for first in range(0, S.states, S.block_states):
+        at = find_states(first, program, S)
+        decay = tl.exp(elapsed * load_parameter(A, at, elapsed.dtype))
+        tl.store(
+            carry + S.states * S.channels + at.offset, tl.where(unbroken, decay, CUT), at.inside
+        )
+
+
+@kernel
+def chain(carries: tl.tensor, spans: tl.int64, SIZE: tl.constexpr, BACKWARD: tl.constexpr) -> None:
+    """Adds to what each span hands on its decayed share of what it is handed."""
+    element = tl.program_id(0).to(tl.int64) * CHAIN_BLOCK + tl.arange(0, CHAIN_BLOCK)
+    value = tl.full([CHAIN_BLOCK], 0, carries.dtype.element_ty)
+    for first in range(1, spans, _CHAINED_SPANS):
+        loaded = ()
+        for i in tl.static_range(_CHAINED_SPANS):
+            cut = tl.cast(spans - first - i if BACKWARD else first + i, tl.int64)
+            pointers = carries + cut * 2 * SIZE + element
+            mask = element < tl.where(first + i < spans, SIZE, 0)
+            own, decay = tl.load(pointers, mask, 0), tl.load(pointers + SIZE, mask, 0)
+            loaded = loaded + ((pointers, mask, own, decay),)
+        tl.debug_barrier()
+        for i in tl.static_range(_CHAINED_SPANS):
+            pointers, mask, own, decay = loaded[i]
+            value = tl.where(decay == CUT, own, own + decay * value)
+            tl.store(pointers, value, mask)
