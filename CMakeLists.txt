@@ -24,7 +24,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
   find_package(OpenMP)
 endif()
 
-add_library(cpu_runtime OBJECT csrc/cpu/bindings.cpp csrc/cpu/parallel.cpp)
+add_library(cpu_runtime OBJECT csrc/cpu/bindings.cpp csrc/cpu/parallel.cpp csrc/cpu/route_log.cpp)
 target_link_libraries(cpu_runtime PUBLIC pybind11::module Threads::Threads
                                          $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 
 def find_nvcc() -> str | None:
@@ -41,8 +42,17 @@ class CMakeBuild(build_ext):
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             *settings,
         ]
-        subprocess.run(["cmake", "-S.", "-B", self.build_temp, "-GNinja", *options], check=True)
+        # An earlier build's cache names its own ninja and pybind11, which pip has since deleted.
+        configure = ["cmake", "--fresh", "-S.", "-B", self.build_temp, "-GNinja"]
+        subprocess.run([*configure, *options], check=True)
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+class FreshCopy(build_py):
+    def run(self) -> None:
+        """An earlier build's copy may hold modules that have since moved, and would ship them."""
+        shutil.rmtree(Path(self.build_lib, "hopgt"), ignore_errors=True)
+        super().run()
 
 
 kernels = ["hopgt.kernels", "hopgt.kernels.scans", "hopgt.kernels.sets"]
@@ -51,5 +61,5 @@ setup(
     packages=[*find_packages(include=["hopgt", "hopgt.*"]), *kernels],
     package_dir={"hopgt": "hopgt", "hopgt.kernels": "kernels"},
     ext_modules=[Extension("hopgt._native.baseline", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
+    cmdclass={"build_ext": CMakeBuild, "build_py": FreshCopy},
 )

@@ -1,6 +1,7 @@
-"""Times one contender of one case in each test, and reports the cases whose tests all passed."""
+"""Times one contender of one case in each test, and reports those whose results are right."""
 
 import os
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -23,6 +24,21 @@ os.sched_setaffinity(0, CORES)
 
 def pytest_configure(config):
     config.option.benchmark_quiet = True  # The report replaces its table for each case.
+
+
+def pytest_collection_modifyitems(items):
+    """Time on a GPU may run out. So hopgt goes first, compiled peers last, and subjects in turn."""
+    turns = Counter()
+
+    def place(item):
+        entry = item.callspec.params["entry"]
+        if entry.case.device == "cpu":
+            return 0, 0
+        stage = 1 if entry.contender == OURS else 3 if "compiled" in entry.contender else 2
+        turns[stage, entry.subject] += 1
+        return stage, turns[stage, entry.subject]
+
+    items.sort(key=place)
 
 
 @pytest.fixture

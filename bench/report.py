@@ -15,15 +15,15 @@ _FIGURES = ("seconds", "iqr", "rounds", "peak_bytes")
 
 
 def rows_of(records):
-    """A case in which any result was wrong has no row."""
+    """A contender that failed, or gave a wrong result, is named and not timed."""
     cases = defaultdict(dict)
     for record in records:
         cases[record["subject"], record["case"]][record["contender"]] = record
     rows = []
     for contenders in cases.values():
-        outcomes = {record["outcome"] for record in contenders.values()}
-        timed = {name: record for name, record in contenders.items() if "seconds" in record}
-        if OURS not in timed or not outcomes <= {"passed", "skipped"}:
+        passed = {name: x for name, x in contenders.items() if x["outcome"] == "passed"}
+        timed = {name: record for name, record in passed.items() if "seconds" in record}
+        if OURS not in timed:
             continue
         peers = [name for name in timed if name not in (OURS, OURS_AVX2)]
         peer = min(peers, key=lambda name: timed[name]["seconds"], default=None)
@@ -32,7 +32,8 @@ def rows_of(records):
         row = {key: ours.get(key) for key in shared}
         row["fastest_peer"] = peer
         row["speed_up"] = peer and timed[peer]["seconds"] / ours["seconds"]
-        row["missing_peers"] = sorted(contenders.keys() - timed.keys())
+        row["missing_peers"] = sorted(n for n, x in contenders.items() if x["outcome"] == "skipped")
+        row["failed_peers"] = sorted(contenders.keys() - passed.keys() - {*row["missing_peers"]})
         row["contenders"] = {
             name: {key: record[key] for key in _FIGURES} for name, record in timed.items()
         }
@@ -79,6 +80,7 @@ def _cells(row):
         "peer (MB)": f"{peer['peak_bytes'] / 1e6:,.0f}" if peer else "",
         "floor": f"{ratio(ours['seconds'] / floor)} {row['floor_resource']}" if floor else "",
         "not installed": ", ".join(row["missing_peers"]),
+        "failed": ", ".join(row["failed_peers"]),
     }
 
 

@@ -1,5 +1,6 @@
 """An epoch of each model, with its validation, beside the same model on the reference back end."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -10,7 +11,7 @@ from bench import cases
 from bench.cases import sweep
 from hopgt.data import generate_graph, read_tables
 from hopgt.models import MODELS
-from hopgt.train import Feed, Task, Trainer, TrainSettings
+from hopgt.train import Loader, Task, Trainer, TrainSettings
 from tests.support import real_graph
 
 
@@ -33,23 +34,25 @@ CASES = {
     "KA-GMN, 2,000 nodes": Case(model="kagmn"),
     "KA-GMN, 200 nodes": Case(model="kagmn", nodes=200),
     "KA-GMN, DBLP": Case(model="kagmn", nodes=None, peers=()),
+    "GPU, H²Gormer, 20,000 nodes": Case(device="cuda", nodes=20_000, peers=()),
+    "GPU, KA-GMN, 20,000 nodes": Case(device="cuda", model="kagmn", nodes=20_000, peers=()),
 }
 
 
-def trainer_for(data, name, **settings):
+def trainer_for(data, name, device="cpu", **settings):
     torch.manual_seed(0)
-    model = MODELS[name](data, 4, **settings)
+    model = MODELS[name](data, 4, **settings).to(device)
     training = TrainSettings(**model.training_defaults)
-    feed = Feed(model, Task.of(data, model.flatten(data)), training.batch_size)
-    return Trainer(model, feed, training, seed=0)
+    loader = Loader(model, Task.of(data, model.flatten(data)), training.batch_size)
+    return Trainer(model, loader, training, seed=0)
 
 
 @sweep("models, an epoch", CASES)
 def test_epoch(case, contender, measure):
     nodes, settings = case.nodes, dict(case.settings)
     data = generate_graph(nodes, 10 * nodes) if nodes else read_tables(real_graph("dblp"))
-    trainer = trainer_for(data, case.model, **settings)
-    with hopgt.use_backend("native" if contender == "hopgt" else "reference"):
+    trainer = trainer_for(data, case.model, case.device, **settings)
+    with nullcontext() if contender == "hopgt" else hopgt.use_backend("reference"):
         first = measure(trainer.epoch)
     if contender == "hopgt":
         assert min(epoch.train_loss for epoch in trainer.history[1:]) < first.train_loss

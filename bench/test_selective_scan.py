@@ -104,7 +104,8 @@ def associative_states(decay, drive):
     def combine(first, second):
         return first[0] * second[0], second[0] * first[1] + second[1]
 
-    return associative_scan(combine, (decay, drive), dim=1)[1]
+    # The default mode has a wrong gradient (PyTorch issue 172568).
+    return associative_scan(combine, (decay, drive), dim=1, combine_mode="generic")[1]
 
 
 SCANS = {

@@ -41,18 +41,6 @@ struct View {
   }
 
   bool is_half() const { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
-  bool is_floating() const {
-    return is_half() || dtype == DType::kFloat32 || dtype == DType::kFloat64;
-  }
-  bool is_index() const { return dtype == DType::kInt32 || dtype == DType::kInt64; }
-
-  bool is_contiguous() const {
-    int64_t step = 1;
-    for (int dim = rank - 1; dim >= 0; step *= shape[dim--]) {
-      if (shape[dim] > 1 && stride[dim] != step) return false;
-    }
-    return true;
-  }
 };
 
 template <class T>

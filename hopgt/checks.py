@@ -1,5 +1,6 @@
 """Argument checks. Each error names the operator, the argument, what was expected and what came."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -67,11 +68,20 @@ class Checks:
             expected = f"to be on the device of {first_name} ({first_device})"
             raise ValueError(self.message(name, expected, device))
 
-    def in_range(self, name: str, indices: Tensor, limit: int | None = None) -> int:
-        """Checks 0 <= indices < limit, and returns the smallest limit that holds them."""
+    def in_range(
+        self,
+        name: str,
+        indices: Tensor,
+        limit: int | None = None,
+        bounds: tuple[int, int] | None = None,
+    ) -> int:
+        """Checks 0 <= indices < limit, and returns the smallest limit that holds them.
+
+        `bounds` are the lowest and the highest index, if the caller has them.
+        """
         if indices.numel() == 0:
             return 0
-        lowest, highest = map(int, torch.aminmax(indices))
+        lowest, highest = bounds or map(int, torch.aminmax(indices))
         if lowest < 0 or (limit is not None and highest >= limit):
             expected = "to be non-negative" if limit is None else f"to lie in [0, {limit})"
             raise IndexError(self.message(name, expected, lowest if lowest < 0 else highest))
@@ -88,7 +98,7 @@ class Checks:
         return number
 
     def number(self, name: str, value: Any, lowest: float, highest: float) -> None:
-        if not isinstance(value, (int, float)):  # Torch 2.8 cannot compile a union here.
+        if not isinstance(value, (int, float, numbers.Real)):  # Torch 2.8 cannot compile a union.
             raise TypeError(self.message(name, "to be a number", type(value).__name__))
-        if not lowest <= value <= highest:
+        if not lowest <= float(value) <= highest:
             raise ValueError(self.message(name, f"to lie in [{lowest}, {highest}]", value))

@@ -138,15 +138,7 @@ def _predict(
     """Label the nodes of a graph with a saved run."""
     from hopgt.train import Run, predict
 
-    files = [Path(name).resolve() for name in (out, embeddings) if name is not None]
-    if len(set(files)) < len(files) or any(file.is_dir() for file in files):
-        raise ValueError("--out and --embeddings must each name a file of its own")
-    inputs = [Path(run), *(Path(data or ".") / part for part in ("nodes", "edges") if data)]
-    for file in files:
-        if file.parent in [folder.resolve() for folder in inputs[1:]] or (
-            file.parent == inputs[0].resolve() and file.suffix in (".json", ".safetensors")
-        ):
-            raise ValueError(f"{file}: would be among the inputs; write it elsewhere")
+    _check_outputs([Path(name) for name in (out, embeddings) if name is not None], Path(run), data)
     loaded = Run.load(run, device)
     if data is None:
         _say("no DATA given: predicting on the generated graph")
@@ -160,13 +152,31 @@ def _predict(
         print(json.dumps(metrics) if as_json else _summary(metrics))
 
 
+def _check_outputs(files: list[Path], run: Path, data: str | None) -> None:
+    """Before any work is done. An input may be a link to a file anywhere."""
+    if len({file.resolve() for file in files}) < len(files) or any(
+        file.exists() and not file.is_file() for file in files
+    ):
+        raise ValueError("--out and --embeddings must each name a regular file of its own")
+    folders = [Path(data, part).resolve() for part in ("nodes", "edges")] if data else []
+    inputs = [table for folder in folders for table in folder.glob("*")]
+    inputs += [*run.glob("*.json"), *run.glob("*.safetensors")]
+    for file in files:
+        if (
+            file.resolve().parent in folders
+            or (file.resolve().parent == run.resolve() and file.suffix in (".json", ".safetensors"))
+            or (file.exists() and any(x.exists() and x.samefile(file) for x in inputs))
+        ):
+            raise ValueError(f"{file}: would be among the inputs; write it elsewhere")
+
+
 def _check() -> int:
     """Run each back end of this machine against the reference."""
     return 0 if selfcheck.check() else 1
 
 
 def _shared_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="default: cuda if there is one, or else cpu")
+    parser.add_argument("--device", help="default: cuda if the kernels run there, or else cpu")
     parser.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
 
 

@@ -44,18 +44,8 @@ class Hops:
         node_type: Tensor | None,
         edge_type: Tensor | None,
     ) -> "Hops":
-        counts, *layout = stored
         limits = _limit(node_type), _limit(edge_type)
-        return cls._from_fields(
-            (targets, counts, num_nodes, node_type, edge_type, *layout, *limits)
-        )
-
-    @classmethod
-    def _from_fields(cls, values: Sequence[object]) -> "Hops":
-        """A frozen class's constructor takes longer than a tiny search."""
-        hops = object.__new__(cls)
-        vars(hops).update(zip(_FIELD_NAMES, values, strict=True))
-        return hops
+        return cls(targets, stored.counts, num_nodes, node_type, edge_type, *stored[1:], *limits)
 
     @property
     def _sets(self) -> sets.Sets:
@@ -225,9 +215,10 @@ class Hops:
             and not (num_nodes % 64 and (self._bitmaps[:, -1] >> num_nodes % 64).any())
         ):
             raise ValueError("the sets do not match their counts")
-
-
-_FIELD_NAMES = tuple(field.name for field in fields(Hops))
+        rises = torch.ones_like(self._members, dtype=torch.bool)
+        rises[1:] = self._members[1:] > self._members[:-1]
+        if not rises.index_fill_(0, self._starts[~dense & (self.counts > 0)], True).all():
+            raise ValueError("a set repeats a member, or is out of order")
 
 
 def _limit(ids: Tensor | None) -> int:

@@ -69,6 +69,17 @@ def threads(request):
 
 
 @pytest.fixture
+def routes(request):
+    """A function that gives the names of the C++ routes taken since it was last called."""
+    for name in {"instruction_set", "search_device", "float_device"} & {*request.fixturenames}:
+        request.getfixturevalue(name)  # Each module has its own log.
+    module = _native.cpu
+    module.reset_route_log(True)
+    yield lambda: module.reset_route_log(True)
+    module.reset_route_log(False)
+
+
+@pytest.fixture
 def triton_device(monkeypatch):
     """Runs a test on the Triton kernels: on a GPU, or else in the interpreter. Gives the device."""
     pytest.importorskip("triton")

@@ -9,8 +9,8 @@ import torch
 
 import hopgt
 from tests import graphs
-from tests.sets.attention_cases import interpreted, make_inputs
 from tests.scans.scan_cases import OPTIONAL, is_float, offsets, scan_inputs
+from tests.sets.attention_cases import interpreted, make_inputs
 
 EDGES = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 129, 257, 330, 700)
 

@@ -10,6 +10,7 @@ import torch
 import hopgt
 from hopgt import _native, backend_for, use_backend
 from hopgt.ops import backend, gpu
+from hopgt.train.ranks import choose_device
 
 
 def test_a_choice_nests_and_stays_in_its_thread():
@@ -54,6 +55,11 @@ def test_a_gpu_before_ampere_gets_the_reference(two_gpus):
     assert len(caught) == 1
 
 
+def test_training_defaults_to_the_cpu_where_the_kernels_cannot_run(two_gpus):
+    with pytest.warns(UserWarning, match="using the CPU.*capability"):
+        assert choose_device(None) == torch.device("cpu")
+
+
 def test_rocm_gets_no_kernel_for_nvidia(two_gpus, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.warns(UserWarning, match="ROCm"):
@@ -93,18 +99,12 @@ def test_import_loads_neither_triton_nor_pyg():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 
-@pytest.mark.parametrize("has_strategies", [True, False])
-def test_compiling_leaves_an_eager_function_and_its_callees_alone(monkeypatch, has_strategies):
-    if not has_strategies:
-        monkeypatch.delattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
-    traced = []
-
-    def callee(x):
-        traced.append(torch.compiler.is_compiling())
-        return x.cos()
-
-    operator = backend.eager(lambda x: callee(x.sin()))
-    torch.compiler.reset()
-    x = torch.ones(2)
-    assert torch.equal(torch.compile(lambda: operator(x + 0) + 0, backend="eager")(), x.sin().cos())
-    assert traced == [False]
+@pytest.mark.parametrize(
+    "order", ["hopgt, torch.utils.flop_counter", "torch.utils.flop_counter, hopgt"]
+)
+def test_flops_are_counted_whichever_is_imported_first(order):
+    code = f"""import {order}
+with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+    hopgt.knn_graph(torch.eye(5), 1)
+assert counter.get_total_flops() == 2 * 5**3"""
+    subprocess.run([sys.executable, "-c", code], check=True)

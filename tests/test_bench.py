@@ -31,7 +31,10 @@ def test_the_sweep_reports_right_results_only(tmp_path, monkeypatch):
         text=True,
     )
     assert "1 failed" in finished.stdout, finished.stdout
-    (row,) = json.loads((tmp_path / "results.json").read_text())["cases"]
+    row, other = json.loads((tmp_path / "results.json").read_text())["cases"]
+    (wrong,) = other["failed_peers"]
+    assert wrong not in other["contenders"]
+    assert other["speed_up"]
     assert (row["subject"], row["case"]) == ("hop partition", "tiny: 30 nodes")
     seconds = {name: figures["seconds"] for name, figures in row["contenders"].items()}
     assert row["speed_up"] == min(seconds["SciPy"], seconds["dense product"]) / seconds["hopgt"]

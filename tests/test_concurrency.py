@@ -68,7 +68,6 @@ def test_kernels_get_torchs_thread_count(threads, monkeypatch):
 
     wrap_kernels(monkeypatch, spy)
     run_all_operators(0)
-    del counts["partition_small_graph"]  # It stays on the calling thread.
     assert len(counts) >= 8
     assert "fill_hops" in counts
     assert set(counts.values()) == {threads}

@@ -1,14 +1,16 @@
 import re
 
-import optuna
 import pytest
 import torch
 
-from experiments import accuracy, search
+from experiments import accuracy
 from experiments.baselines import BASELINES
 from experiments.validation import cross_validate
 from hopgt.data import generate_graph
 from hopgt.models import MODELS
+
+optuna = pytest.importorskip("optuna")
+search = pytest.importorskip("experiments.search")
 
 SMALL = {"width": 8, "epochs": 1}
 

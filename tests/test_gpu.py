@@ -11,8 +11,12 @@ import pytest
 import torch
 
 from hopgt import selfcheck
+from hopgt.cli import main
+from hopgt.data import generate_graph, write_tables
+from hopgt.models import MODELS
 from hopgt.ops import gpu
 from hopgt.ops.backend import CUDA_OPERATORS
+from hopgt.train import Run, predict
 from tests.support import ROOT
 
 each_operator = pytest.mark.parametrize("name", selfcheck.CASES)
@@ -51,6 +55,24 @@ def test_a_side_stream(name):
 def test_a_device_that_is_not_the_current_one(name):
     assert_right(name, run_case(name, torch.device("cuda", 1)))
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_trains_and_predicts(tmp_path, model):
+    """On the GPU if there is one. Its stored run gives the same probabilities on the CPU."""
+    graph, folder = str(tmp_path / "graph"), str(tmp_path / "run")
+    write_tables(generate_graph(600, 4000), graph)
+    assert (
+        main(["train", graph, "--model", model, "--epochs", "8", "--out", folder, "--no-plots"])
+        == 0
+    )
+    run = Run.load(folder)
+    assert next(run.model.parameters()).is_cuda == torch.cuda.is_available()
+    first, *_, last = run.results[0].history
+    assert last.train_loss < first.train_loss
+    expected = predict(Run.load(folder, "cpu"), graph).probabilities
+    assert (predict(run, graph).probabilities - expected).abs().mean() < 1e-3
 
 
 @pytest.mark.parametrize("name", sorted(selfcheck.CASES.keys() & CUDA_OPERATORS))
@@ -103,6 +125,7 @@ def test_the_real_module_imports_without_a_gpu_and_says_why_it_cannot_run(monkey
 def test_the_gpu_script_collects_without_libraries_that_gpu_images_lack(folder):
     program = f"""
 import sys, pytest
-sys.modules.update(dict.fromkeys(["clevercsv", "faiss", "graphblas", "mambapy", "rdflib"]))
+missing = "clevercsv", "faiss", "graphblas", "mambapy", "optuna", "rdflib"
+sys.modules.update(dict.fromkeys(missing))
 sys.exit(pytest.main(["-qq", "--collect-only", "-m", "gpu", "{folder}"]))"""
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)

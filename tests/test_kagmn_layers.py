@@ -10,7 +10,7 @@ import hopgt
 from hopgt.nn import GraphMamba, SelectiveKNNConv, knn_pairs
 from hopgt.nn.pairs import adaptive_k
 from hopgt.nn.segments import segment_softmax
-from hopgt.nn.selection import PairDistance
+from hopgt.ops.sets.pair_distance import pair_distance
 from hopgt.ops.sets.sparse_rows import SparseRows
 from tests.graphs import random_edges, undirected
 from tests.support import assert_close
@@ -49,7 +49,10 @@ def test_sparse_product_has_both_gradients():
 def test_pair_distances_and_their_gradient():
     p = torch.randn(20, 3).double()[torch.arange(25) % 20].requires_grad_()  # Some coincide.
     pairs = knn_pairs(p, random_edges(25, 60))
-    actual, expected = PairDistance.apply(p, pairs), (p[pairs.source] - p[pairs.target]).norm(dim=1)
+    actual, expected = (
+        pair_distance(p, pairs.nodes),
+        (p[pairs.source] - p[pairs.target]).norm(dim=1),
+    )
     assert_close(actual, expected)
     grad = torch.randn_like(actual)
     assert_close(*(torch.autograd.grad(d, p, grad)[0] for d in (actual, expected)))

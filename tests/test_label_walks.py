@@ -6,7 +6,7 @@ from torch_geometric.data import Data
 
 from hopgt.models import Graph, Schema
 from hopgt.train import Run, Split, TrainSettings, predict, profiles, train
-from hopgt.train.evidence import Blend, walk_evidence
+from hopgt.train.label_propagation import Blend, propagate_labels
 from hopgt.train.walks import Walker
 from tests.support import assert_close
 from tests.test_training import QUICK, same_weights
@@ -34,7 +34,7 @@ def flat(data):
 def evidence_of(data, walk_profiles=True):
     known = Split(data.train_mask.nonzero()[:, 0], data.y[data.train_mask])
     settings = TrainSettings(label_walks=4, walk_profiles=walk_profiles)
-    return walk_evidence(flat(data), known, CLASSES, settings, torch.arange(data.num_nodes))
+    return propagate_labels(flat(data), known, CLASSES, settings, torch.arange(data.num_nodes))
 
 
 def test_walks_are_powers_of_the_transition_matrices():

@@ -17,8 +17,8 @@ from torch.autograd.graph import get_gradient_edge
 import hopgt
 from hopgt.memory import memory_limit
 from tests import graphs
-from tests.sets.attention_cases import make_inputs
 from tests.scans.scan_cases import offsets, scan_inputs
+from tests.sets.attention_cases import make_inputs
 from tests.support import assert_close
 
 pytestmark = pytest.mark.slow

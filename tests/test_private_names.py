@@ -1,53 +1,54 @@
-"""The operators work with a torch that has dropped a private name which hopgt looks for."""
+"""hopgt works with a torch that has dropped a private name, and keeps all of them in one file."""
 
-import runpy
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
-from hopgt.ops import dispatch
+import hopgt
+from hopgt import private
 
 
-def doubling():
-    @torch.library.custom_op("hopgt_tests::double", mutates_args=())
-    def operator(x: torch.Tensor, backend: str) -> torch.Tensor:
-        return 2 * x
-
-    return operator
-
-
-def assert_doubles(module, operator):
-    x = torch.ones(2, requires_grad=True)
-    assert module["direct"](operator)(x.detach(), "native").tolist() == [2, 2]
-    call = module["differentiable"](
-        operator, lambda ctx, inputs, output: None, lambda _, grad: (2 * grad, None)
-    )
-    assert torch.autograd.grad(call(x, "native").sum(), x)[0].tolist() == [2, 2]
+def test_no_other_file_uses_one():
+    package = Path(hopgt.__file__).parent
+    uses = [
+        x.name
+        for x in package.rglob("*.py")
+        if re.search(r"torch(\.\w+)*\._[a-zA-Z]", x.read_text())
+    ]
+    assert uses == ["private.py"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "_C.DispatchKeySet",
-        "_C._dispatch_tls_local_include_set",
-        "_C._any_requires_grad",
-        "autograd._profiler_enabled",
-        "autograd.forward_ad._current_level",
-    ],
-)
-def test_a_missing_function(name, monkeypatch):
-    with monkeypatch.context() as patch:  # Torch itself needs it afterwards.
-        patch.delattr(f"torch.{name}")
-        module = runpy.run_path(dispatch.__file__)
-    assert not module["allows_own_derivative"](torch.ones(1))
-    assert_doubles(module, doubling())
+@pytest.mark.parametrize("has_strategies", [True, False])
+def test_compiling_leaves_an_eager_function_and_its_callees_alone(monkeypatch, has_strategies):
+    if not has_strategies:
+        monkeypatch.delattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+    traced = []
+
+    def callee(x):
+        traced.append(torch.compiler.is_compiling())
+        return x.cos()
+
+    operator = private.eager(lambda x: callee(x.sin()))
+    torch.compiler.reset()
+    x = torch.ones(2)
+    assert torch.equal(torch.compile(lambda: operator(x + 0) + 0, backend="eager")(), x.sin().cos())
+    assert traced == [False]
 
 
-def test_an_operator_that_hides_its_function():
-    operator = doubling()
+def test_a_module_without_the_tables_of_hooks_counts_as_hooked():
+    module = torch.nn.Identity()
+    assert not private.has_hooks(module)
+    del module._forward_hooks
+    assert private.has_hooks(module)
 
-    def public(*arguments):
-        return operator(*arguments)
 
-    public.register_autograd = operator.register_autograd
-    assert_doubles(vars(dispatch), public)
+def test_the_sampled_product_without_its_operator(monkeypatch):
+    a, b = torch.randn(2, 3), torch.randn(4, 3)
+    rows, starts, columns = map(torch.tensor, ([0, 0, 1], [0, 2], [3, 1, 2]))
+    fused = private.sampled_product(a, b, rows, starts, columns)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.ops, "aten", None)
+        plain = private.sampled_product(a, b, rows, starts, columns)
+    torch.testing.assert_close([fused, plain], [(a @ b.T)[rows, columns]] * 2)

@@ -7,7 +7,7 @@ import torch
 
 from hopgt.data import generate_graph
 from hopgt.models import H2Gormer
-from hopgt.train import Feed, Task, Trainer, TrainSettings, predict, train
+from hopgt.train import Loader, Task, Trainer, TrainSettings, predict, train
 from hopgt.train.ensemble import Ensemble
 from tests.support import assert_close
 from tests.test_runs import interrupt_after
@@ -25,9 +25,11 @@ def test_members_learn_as_they_would_alone_and_their_logits_are_averaged():
     data = generate_graph(200, 800)
     networks = [H2Gormer(data, 4, **STEADY) for _ in range(2)]
     ensemble = Ensemble(deepcopy(networks))
-    feed, losses = Feed(ensemble, Task.of(data, ensemble.flatten(data))), []
+    loader, losses = Loader(ensemble, Task.of(data, ensemble.flatten(data))), []
     for model in (ensemble, *networks):
-        losses.append(Trainer(model, feed, TrainSettings(), 0).backward(next(feed.steps("train"))))
+        losses.append(
+            Trainer(model, loader, TrainSettings(), 0).backward(next(loader.steps("train")))
+        )
     assert_close(gradients(ensemble), torch.cat([*map(gradients, networks)]))
     assert_close(losses[0], (losses[1] + losses[2]) / 2)
     assert_close(ensemble(data, "author"), sum(each(data, "author") for each in networks) / 2)

@@ -305,3 +305,36 @@ def test_real_graph(name, nodes, edges, labelled, split):
     assert data.validate()
     assert (data.num_nodes, data.num_edges) == (nodes, edges)
     assert [data[labelled][f"{part}_mask"].sum() for part in ("train", "val", "test")] == split
+
+
+MASKED = "id,label,f,{}\na,x,1,{}\nb,y,2,{}\nc,x,3,{}\nd,,4,{}\n"
+
+
+@pytest.mark.parametrize(
+    "header", ["train_mask,val_mask,test_mask", "Train Mask,validMask,mask-test"]
+)
+@pytest.mark.parametrize(("yes", "no"), [("True", "False"), ("1", "0"), ("1.0", ""), ("YES", "no")])
+def test_mask_columns_are_the_split_and_no_features(tmp_path, header, yes, no):
+    rows = [",".join(yes if part == row else no for part in range(3)) for row in range(4)]
+    store = read_tables(write(tmp_path, {"nodes/n.csv": MASKED.format(header, *rows)}))["n"]
+    assert torch.stack([store.train_mask, store.val_mask, store.test_mask]).equal(
+        torch.eye(3, 4) > 0
+    )
+    assert store.feature_names == ["f"]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "cause"),
+    [
+        (
+            "train_mask,test_mask",
+            ["1,0", "1,1", "0,1", "0,0"],
+            "test_mask puts the node in test, and",
+        ),
+        ("split,test_mask", ["train,0", "train,1", "test,1", ",0"], "an earlier column in train"),
+        ("train_mask", ["1", "2", "0", "0"], "the train_mask is '2', not true or false"),
+    ],
+)
+def test_masks_that_give_no_one_split(tmp_path, header, rows, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_tables(write(tmp_path, {"nodes/n.csv": MASKED.format(header, *rows)}))

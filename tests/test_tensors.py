@@ -1,21 +1,10 @@
-"""Tensors reach the kernels through DLPack's table of functions, or else through attributes."""
-
-import subprocess
-import sys
+"""Tensors of any kind reach the kernels by their values, and the results are ordinary tensors."""
 
 import pytest
 import torch
 
 import hopgt
-from tests.support import ROOT
 
-WITHOUT_THE_TABLE = """
-import sys, torch
-if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-    del torch.Tensor.__dlpack_c_exchange_api__
-import hopgt, pytest
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-m", "not slow", sys.argv[1]]))
-"""
 PATH = torch.tensor([[0, 1], [1, 2]])
 
 
@@ -56,9 +45,9 @@ def test_small_results_are_ordinary_tensors(tmp_path):
         assert type(result) is torch.Tensor
         assert result.stride() == torch.empty(result.shape).stride()
         assert torch.equal(result.clone().add_(1), result.share_memory_().add_(1))
+    assert hopgt.hop_partition(PATH, 1).counts.resize_(100_000).numel() == 100_000
 
 
-@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="no table")
 def test_a_transformed_function_searches_tensors_that_it_captured():
     edge_index, x = torch.randint(500, (2, 1500)), torch.randn(900, 4)
 
@@ -69,10 +58,3 @@ def test_a_transformed_function_searches_tensors_that_it_captured():
     weight = torch.ones(())
     found = torch.func.grad(search, has_aux=True)(weight)[1]
     torch.testing.assert_close(found, search(weight)[1], rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match="doesn't have storage"):
-        torch.func.grad(lambda weight, x=x.T: hopgt.knn_graph(x, 1).sum() * weight)(weight)
-
-
-@pytest.mark.slow
-def test_a_torch_without_the_table():
-    subprocess.run([sys.executable, "-c", WITHOUT_THE_TABLE, __file__], cwd=ROOT, check=True)

@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 
 from hopgt.data import generate_graph
 from hopgt.models import H2Gormer
-from hopgt.train import Feed, Task, Trainer, TrainSettings, predict, train
+from hopgt.train import Loader, Task, Trainer, TrainSettings, predict, train
 from hopgt.train.metrics import scores
 from tests.support import ROOT, assert_close, real_graph
 
@@ -88,8 +88,8 @@ def test_a_models_penalty_is_trained():
     data = generate_graph(200, 500)
     model = Penalised(data, 4)
     model.extra = torch.nn.Parameter(torch.zeros(()))
-    feed = Feed(model, Task.of(data, model.flatten(data)), batch_size=10)
-    Trainer(model, feed, TrainSettings(), seed=0).backward(next(feed.steps("train")))
+    loader = Loader(model, Task.of(data, model.flatten(data)), batch_size=10)
+    Trainer(model, loader, TrainSettings(), seed=0).backward(next(loader.steps("train")))
     assert model.extra.grad.item() == pytest.approx(5)
 
 
@@ -97,7 +97,7 @@ def test_an_epoch_visits_each_target_once():
     data = generate_graph(200, 500)
     model = H2Gormer(data, 4)
     task = Task.of(data, model.flatten(data))
-    steps = list(Feed(model, task, batch_size=10).steps("train", torch.Generator()))
+    steps = list(Loader(model, task, batch_size=10).steps("train", torch.Generator()))
     assert max(step.size for step in steps) <= 10
     visited = torch.cat([step.positions for step in steps]).tolist()
     assert visited != sorted(visited) == list(range(len(task.train.y)))

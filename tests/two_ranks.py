@@ -7,7 +7,7 @@ import torch
 
 from hopgt.data import generate_graph
 from hopgt.models import H2Gormer
-from hopgt.train import Feed, Task, Trainer, TrainSettings, ranks
+from hopgt.train import Loader, Task, Trainer, TrainSettings, ranks
 from hopgt.train.metrics import score_logits
 
 
@@ -16,17 +16,17 @@ def measure():
     data = generate_graph(200, 800)
     model = H2Gormer(data, 4, width=8, dropout=0.0, input_dropout=0.0).double()
     # Batches of three are shared unevenly, and some leave a rank with nothing.
-    feed = Feed(model, Task.of(data, model.flatten(data)), batch_size=3)
-    trainer, gradients, shares = Trainer(model, feed, TrainSettings(), seed=0), [], []
-    for step in feed.steps("train", torch.Generator().manual_seed(0)):
+    loader = Loader(model, Task.of(data, model.flatten(data)), batch_size=3)
+    trainer, gradients, shares = Trainer(model, loader, TrainSettings(), seed=0), [], []
+    for step in loader.steps("train", torch.Generator().manual_seed(0)):
         trainer.backward(step)
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
         shares.append(len(step.positions))
     return {
         "gradients": torch.stack(gradients),
         "shares": shares,
-        "planned": feed.plan.hops.targets.tolist(),
-        "val": score_logits(trainer.logits("val"), feed.task.val.y),
+        "planned": loader.plan.hops.targets.tolist(),
+        "val": score_logits(trainer.logits("val"), loader.task.val.y),
     }
 
 

@@ -1,15 +1,18 @@
 // The CPU modules' functions. hopgt/_native/baseline.pyi has their Python signatures.
+#include <pybind11/stl.h>
+
 #include "casters.h"
-#include "cpu/sets/attention/attention.h"
-#include "cpu/scans/causal_conv/causal_conv.h"
-#include "cpu/sets/group_edges/group_edges.h"
-#include "cpu/searches/hop_partition/hop_partition.h"
-#include "cpu/searches/hop_partition/shortcut.h"
-#include "cpu/searches/knn/shortcut.h"
 #include "cpu/matmul/matmul.h"
 #include "cpu/parallel.h"
+#include "cpu/route_log.h"
+#include "cpu/scans/causal_conv/causal_conv.h"
 #include "cpu/scans/selective_scan/selective_scan.h"
+#include "cpu/searches/hop_partition/hop_partition.h"
+#include "cpu/searches/knn/knn.h"
+#include "cpu/sets/attention/attention.h"
+#include "cpu/sets/group_edges/group_edges.h"
 #include "cpu/sets/token_attention/token_attention.h"
+#include "cpu/simd/processor.h"
 
 HOPGT_RECORD(ScanTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View, hopgt::View, hopgt::View, hopgt::View);
@@ -31,20 +34,6 @@ void raise_pending_signals() {
 
 namespace {
 
-py::list instruction_sets() {
-  py::list names;
-  names.append("baseline");
-#ifdef __x86_64__
-#define HAS __builtin_cpu_supports
-  if (!(HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2"))) return names;
-  names.append("avx2");
-  if (!(HAS("avx512f") && HAS("avx512dq") && HAS("avx512bw") && HAS("avx512vl"))) return names;
-  names.append("avx512");
-#undef HAS
-#endif
-  return names;
-}
-
 void explain_lack_of_memory(std::exception_ptr error) {
   try {
     std::rethrow_exception(error);
@@ -55,18 +44,17 @@ void explain_lack_of_memory(std::exception_ptr error) {
 
 void bind(py::module_& module) {
   py::register_local_exception_translator(explain_lack_of_memory);
-  module.def("instruction_sets", &instruction_sets);
+  module.def("instruction_sets", &simd::instruction_sets);
+  module.def("reset_route_log", &reset_route_log);
   def_kernel(module, "group_edges", &group_edges);
   py::class_<HopSearch>(module, "HopSearch", py::module_local());
-  module.def("index_limit", &index_limit);
+  def_kernel(module, "index_bounds", &index_bounds);
   def_kernel(module, "prepare_hops", &prepare_hops);
   def_kernel(module, "count_hops", &count_hops);
   def_kernel(module, "fill_hops", &fill_hops);
   def_kernel(module, "fill_relations", &fill_relations);
-  module.def("partition_small_graph", &partition_small_graph);
   def_kernel(module, "knn", &knn::search);
   module.attr("KNN_MOST_ROWS") = knn::kMostRows;
-  module.def("knn_shortcut", &knn::shortcut);
   def_kernel(module, "selective_scan_forward", &selective_scan_forward);
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);

@@ -1,5 +1,3 @@
-from collections.abc import Callable
-
 from torch import Tensor
 
 # Records are tuples in the order of the C++ struct's fields.
@@ -12,7 +10,8 @@ class HopSearch: ...
 
 def instruction_sets() -> list[str]: ...
 def group_edges(edge_index: Tensor, grouped: Record, threads: int, /) -> None: ...
-def index_limit(indices: Tensor, threads: int, /) -> int | None: ...
+def reset_route_log(on: bool, /) -> set[str]: ...
+def index_bounds(indices: Tensor, threads: int, /) -> tuple[int, int]: ...
 def prepare_hops(
     edge_index: Tensor,
     num_nodes: int,
@@ -42,15 +41,6 @@ def edge_sets(
     threads: int,
     /,
 ) -> bool: ...
-def partition_small_graph(
-    edge_index: object,
-    num_hops: object,
-    num_nodes: object,
-    targets: object,
-    node_type: object,
-    edge_type: object,
-    /,
-) -> Record | None: ...
 def attention_forward(
     problem: Record,
     z: Tensor,
@@ -74,21 +64,6 @@ def token_attention_backward(
     qkv: Tensor, tokens: int, heads: int, grad_out: Tensor, grad_qkv: Tensor, threads: int, /
 ) -> None: ...
 def knn(problem: Record, threads: int, /) -> bool: ...
-def knn_shortcut(
-    x: object,
-    y: object,
-    k: object,
-    batch_x: object,
-    batch_y: object,
-    batch_size: object,
-    cosine: object,
-    skip_self: bool,
-    flip: bool,
-    return_distance: object,
-    edges_fit: Callable[[int], bool],
-    threads: int,
-    /,
-) -> Tensor | tuple[Tensor, Tensor] | None: ...
 def selective_scan_forward(
     inputs: Record,
     cu_seqlens: Tensor | None,

@@ -1,4 +1,4 @@
-"""The columns `label` and `split` of a node table."""
+"""The labels and the split of a node table."""
 
 import re
 import unicodedata
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from hopgt.data import cells
-from hopgt.data.fields import is_labelled
+from hopgt.data.fields import SPLITS, is_labelled
 from hopgt.data.files import Table, is_list
 
 LABEL_SEPARATOR = "|"
 PLACEHOLDERS = ("na", "n/a", "nan", "null", "-1", "?")
 SPLIT_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+_TRUTHS = {"true": 1, "t": 1, "yes": 1, "1": 1, "1.0": 1}
+_TRUTHS |= dict.fromkeys(["false", "f", "no", "0", "0.0", ""], 0)
 
 
 def read_labels(table: Table) -> tuple[Tensor, list[str]]:
@@ -32,21 +34,43 @@ def read_labels(table: Table) -> tuple[Tensor, list[str]]:
     return torch.from_numpy(cells.positions(text, pa.array(classes, pa.string()))), classes
 
 
+def split_columns(table: Table) -> dict[str, int | None]:
+    """`split`, and masks such as PyG's `train_mask` with the part that each marks."""
+    columns: dict[str, int | None] = {"split": None} if "split" in table.columns else {}
+    for name in table.columns:
+        word, masks = re.subn(r"^masks?|masks?$", "", re.sub(r"[\W\d_]", "", name.lower()))
+        if masks and word in SPLIT_WORDS:
+            columns[name] = SPLIT_WORDS[word]
+    return columns
+
+
 def read_split(table: Table, y: Tensor) -> Tensor | None:
-    """0, 1 or 2 for train, val or test, and -1 for an empty cell. None if all are empty."""
-    if "split" not in table.columns:
-        return None
-    text = cells.names(table, "split")
-    word = cells.positions(pc.ascii_lower(text), pa.array([*SPLIT_WORDS, ""]))
-    for index in np.flatnonzero(word < 0)[:1]:
-        raise table.error(index, f"the split is {text[index].as_py()!r}, not train, val or test")
-    split = torch.tensor([*SPLIT_WORDS.values(), -1])[word]
+    """0, 1 or 2 for train, val or test, and -1 for a row in none. None if all are in none."""
+    split = torch.full([len(table)], -1)
+    for name, part in split_columns(table).items():
+        stated = _stated_parts(table, name, part)
+        for index in ((split >= 0) & (stated >= 0) & (split != stated)).nonzero()[:1, 0].tolist():
+            parts = SPLITS[stated[index]], SPLITS[split[index]]
+            cause = "{} puts the node in {}, and an earlier column in {}; keep one split"
+            raise table.error(index, cause.format(name, *parts))
+        split = split.maximum(stated)
     if (split < 0).all():
         return None
     if len(unused := (is_labelled(y) & (split < 0)).nonzero()):
         cause = f"the label is not used, as the split is empty ({len(unused)} such rows)"
         warnings.warn(str(table.error(int(unused[0]), cause)), stacklevel=2)
     return split
+
+
+def _stated_parts(table: Table, name: str, part: int | None) -> Tensor:
+    words, expected = {**SPLIT_WORDS, "": -1}, "train, val or test"
+    if part is not None:
+        words, expected = {w: part if true else -1 for w, true in _TRUTHS.items()}, "true or false"
+    text = cells.names(table, name)
+    word = cells.positions(pc.ascii_lower(text), pa.array(list(words)))
+    for index in np.flatnonzero(word < 0)[:1]:
+        raise table.error(index, f"the {name} is {text[index].as_py()!r}, not {expected}")
+    return torch.tensor(list(words.values()))[word]
 
 
 def _read_label_sets(

@@ -15,7 +15,7 @@ from torch_geometric.data import HeteroData
 from hopgt.data import cells
 from hopgt.data.fields import set_labels, set_relations
 from hopgt.data.files import SUFFIXES, Table, read_table
-from hopgt.data.labels import read_labels, read_split
+from hopgt.data.labels import read_labels, read_split, split_columns
 
 
 def read_tables(path: str | Path, *, directed: bool = False, seed: int = 0) -> HeteroData:
@@ -87,7 +87,8 @@ def _read_nodes(table: Table, store: Any, seed: int) -> pa.Array:
         raise table.error(index, cause)
     store.num_nodes, store.ids = len(ids), ids.to_pylist()
 
-    columns = [name for name in table.columns if name not in ("id", "label", "split")]
+    reserved = {"id", "label", *split_columns(table)}
+    columns = [name for name in table.columns if name not in reserved]
     if table.vectors and columns:
         raise ValueError(f"{table.path}: has features both in x and in column {columns[0]!r}")
     if table.vectors and (x := cells.vector_features(table, table.vectors)).size:

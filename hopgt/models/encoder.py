@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from hopgt.models.receptive_field import Block
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.hop_attention import head_width, score_vector
-from hopgt.nn.linear import Linear
+from hopgt.nn.submodules import project
 from hopgt.ops import edge_attention
 
 RECOMPUTE_FROM = 2**25
@@ -44,7 +44,7 @@ class _Layer(nn.Module):
     def __init__(self, width: int, heads: int, num_relations: int, dropout: float) -> None:
         super().__init__()
         head = heads, head_width("GraphEncoder", width, heads)
-        self.key = Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
         self.att = score_vector(*head)
         self.relation_emb = nn.Parameter(torch.randn(num_relations, *head))
         self.dropout = Dropout(dropout)
@@ -54,7 +54,7 @@ class _Layer(nn.Module):
             return rows if block.own_row is None else rows.index_select(0, block.own_row)
 
         x = self.dropout(h)
-        k = self.key(x).unflatten(1, self.att.shape)
+        k = project(self.key, x).unflatten(1, self.att.shape)
         z = edge_attention(
             own(k),
             k,

@@ -1,11 +1,15 @@
 """Dropout that draws its CPU mask 64 bits at a time."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hopgt.checks import Checks
+from hopgt.ops.registry import Operator, Tensors
 from hopgt.reference.random import draw_seed
+from hopgt.tracing import is_recorded
 
 _LEVELS = 2**16
 _FEW_ELEMENTS = 4096  # Below this, seeding a generator costs more than it saves.
@@ -26,17 +30,31 @@ class Dropout(nn.Module):
         if not self.training or self.p == 0:
             return x
         dropped = round(self.p * _LEVELS)
-        if (
-            torch.compiler.is_compiling()
-            or not x.is_cpu
-            or x.numel() < _FEW_ELEMENTS
-            or dropped == _LEVELS
-        ):
+        if is_recorded() or not x.is_cpu or x.numel() < _FEW_ELEMENTS or dropped == _LEVELS:
             return nn.functional.dropout(x, self.p)
-        words = np.random.SFC64(int(draw_seed(x.device))).random_raw((x.numel() + 3) // 4)
-        levels = torch.from_numpy(words.view(np.int16)[: x.numel()]).view(x.shape)
-        kept = levels.ge_(dropped - _LEVELS // 2).to(x.dtype)
-        return x * kept.mul_(_LEVELS / (_LEVELS - dropped))
+        return x * _mask(_Arguments(x.detach(), draw_seed(x.device), dropped))[0]
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
+
+
+class _Arguments(NamedTuple):
+    like: Tensor
+    seed: Tensor
+    dropped: int  # Of the `_LEVELS` that an element can draw.
+
+
+def _draw(a: _Arguments) -> Tensors:
+    words = np.random.SFC64(int(a.seed)).random_raw((a.like.numel() + 3) // 4)
+    levels = torch.from_numpy(words.view(np.int16)[: a.like.numel()]).view(a.like.shape)
+    kept = levels.ge_(a.dropped - _LEVELS // 2).to(a.like.dtype)
+    return [kept.mul_(_LEVELS / (_LEVELS - a.dropped))]
+
+
+_mask = Operator(
+    "dropout_mask",
+    _Arguments,
+    outputs=1,
+    kernel=_draw,
+    fake=lambda a: [a.like.new_empty(a.like.shape)],
+)

@@ -8,9 +8,10 @@ from torch import Tensor
 from hopgt.adjacency import as_edge_index, is_sparse_matrix
 from hopgt.checks import Checks
 from hopgt.extras import needs_extra
+from hopgt.nn.submodules import is_plain, is_plain_linear, project
 from hopgt.ops import edge_attention
-from hopgt.ops import linear as fast
 from hopgt.reference.edge_attention import replace_loops
+from hopgt.tracing import is_recorded
 
 with needs_extra("hopgt.nn.GATv2Conv", "train"):
     import torch_geometric.nn as pyg
@@ -23,16 +24,6 @@ _HOOKS = tuple(
     for step in ("propagate", "edge_update", "message", "aggregate")
     for when in ("_pre", "")
 )
-_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-
-
-def _has_any(module: torch.nn.Module, kinds: tuple[str, ...]) -> bool:
-    return any(len(getattr(module, hooks)) for hooks in kinds)
-
-
-def _is_plain(linear: Any) -> bool:
-    """Whether its weights tell all that it does: it is not lazy, hooked or replaced."""
-    return type(linear) is pyg.Linear and not _has_any(linear, _CALL_HOOKS)
 
 
 class GATv2Conv(pyg.GATv2Conv):
@@ -77,7 +68,7 @@ class GATv2Conv(pyg.GATv2Conv):
         if edge_attr is not None:
             if self.lin_edge is None:
                 raise ValueError(check.message("edge_dim", "to be set for edge_attr", None))
-            edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
+            edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr.flatten(1)
             check.floats("edge_attr", edge_attr, [edge_index.size(1), "edge_dim"])
             if self.add_self_loops:
                 sizes = x_source.size(0), x_target.size(0)
@@ -94,8 +85,8 @@ class GATv2Conv(pyg.GATv2Conv):
             edge_index,
             **self._edge_embeddings(edge_attr),
             self_loops=self.add_self_loops and edge_attr is None,
-            negative_slope=self.negative_slope,
-            dropout=self.dropout if self.training else 0.0,
+            negative_slope=float(self.negative_slope),
+            dropout=float(self.dropout) if self.training else 0.0,
         )
         if out.dtype != att.dtype:
             out = out.to(torch.promote_types(k.dtype, att.dtype))  # As PyG under autocast.
@@ -114,29 +105,26 @@ class GATv2Conv(pyg.GATv2Conv):
         ):
             with torch.autocast("cpu", enabled=False):
                 return self._project(linear, x.to(dtype), dtype)
-        if _is_plain(linear) and fast.has_kernel(x, linear.weight):
-            out = fast.linear(x, linear.weight, linear.bias)
-        else:
-            out = linear(x)
-        return out.view(x.size(0), self.heads, self.out_channels)
+        return project(linear, x).unflatten(1, (self.heads, self.out_channels))
 
     def _edge_embeddings(self, edge_attr: Tensor | None) -> dict[str, Any]:
         """Leaves the product to the kernel, where it can."""
         if edge_attr is None:
             return {}
         linear, heads = self.lin_edge, (self.heads, self.out_channels)
-        if _is_plain(linear) and linear.bias is None:
+        if is_plain_linear(linear) and linear.bias is None:
             return {"edge_emb": linear.weight.T.unflatten(1, heads), "edge_attr": edge_attr}
         return {"edge_emb": linear(edge_attr).unflatten(1, heads)}
 
     def _can_fuse(self, edge_index: Any, edge_attr: Tensor | None) -> bool:
         has_edge_features = edge_attr is not None or self.lin_edge is not None
         return (
-            self.aggr in ("sum", "add")
+            is_plain(self.aggr_module, pyg.SumAggregation)
             and self.flow == "source_to_target"
             and not self.explain
             and not (has_edge_features and is_sparse_matrix(edge_index))
-            and not _has_any(self, _HOOKS)
+            and not any(len(getattr(self, hooks)) for hooks in _HOOKS)
+            and not any(name in self.__dict__ for name in _METHODS)
             and (
                 type(self) is GATv2Conv
                 or all(getattr(type(self), name) is getattr(GATv2Conv, name) for name in _METHODS)
@@ -149,9 +137,9 @@ class GATv2Conv(pyg.GATv2Conv):
         """Replaces the given self-loops with one for each index that both sides have."""
         loops = min(num_sources, num_targets)
         edge_index, kept = replace_loops(edge_index, loops)
-        edge_attr = edge_attr if kept is None else edge_attr.index_select(0, kept)
+        edge_attr = edge_attr.index_select(0, kept)
         given = edge_index.narrow(1, 0, edge_attr.size(0))
-        if not torch.compiler.is_compiling():
+        if not is_recorded():
             Checks("GATv2Conv").in_range("edge_index[1]", given[1], num_targets)
         # Over all destinations: PyG fails on an edge into one that has no loop.
         fill = compute_loop_attr(given, edge_attr, num_targets, False, self.fill_value)

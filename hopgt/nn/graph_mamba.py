@@ -11,6 +11,7 @@ from hopgt.nn.mamba import Mamba
 from hopgt.nn.pairs import check_graph
 from hopgt.nn.segments import segment_sum, shares
 from hopgt.reference.random import random_bits
+from hopgt.tracing import refuse_tracing
 
 _LEVELS = 2**14
 """Priorities are compared in this many steps. Those of symmetric nodes differ by rounding, which
@@ -52,6 +53,7 @@ class GraphMamba(nn.Module):
         edge_weight: Tensor | None = None,
     ) -> Tensor:
         """x [N, width] → [N, width]. `batch` [N] may be unsorted; `edge_weight` [E] is for p."""
+        refuse_tracing("GraphMamba")
         check = Checks("GraphMamba")
         check.floats("x", x, ["N", self.width])
         check_graph(check, len(x), edge_index, batch)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from hopgt.checks import Checks
 from hopgt.hops import Hops
-from hopgt.nn.linear import Linear
+from hopgt.nn.submodules import project
 from hopgt.ops import hop_attention
 
 
@@ -20,9 +20,9 @@ def score_vector(heads: int, channels: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(heads, channels).uniform_(-1, 1) * channels**-0.5)
 
 
-def quiet_linear(inputs: int, outputs: int, kind: type[nn.Linear] = nn.Linear) -> nn.Linear:
+def quiet_linear(inputs: int, outputs: int) -> nn.Linear:
     """Ends a residual branch. It starts small, or its noise delays learning by many epochs."""
-    layer = kind(inputs, outputs, bias=False)
+    layer = nn.Linear(inputs, outputs, bias=False)
     nn.init.uniform_(layer.weight, -0.1 * inputs**-0.5, 0.1 * inputs**-0.5)
     return layer
 
@@ -55,9 +55,9 @@ class HopAttention(nn.Module):
         relations = check.integer("num_relations", num_relations)
         check.number("dropout", dropout, 0, 1)
         self.width, self.dropout = width, dropout
-        self.query = Linear(width, width)
-        self.key = Linear(width, width, bias=False)
-        self.value = Linear(width, width)
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width)
         self.output = quiet_linear(width, width)
         self.att = score_vector(*head)
         self.type_emb = nn.Parameter(torch.randn(types, types, *head)) if types else None
@@ -71,9 +71,9 @@ class HopAttention(nn.Module):
         check.floats("x", x, [hops.num_nodes, self.width])
         check.device("hops", hops.device)
         z = hop_attention(
-            self.query(x.index_select(0, hops.targets)).unflatten(1, self.att.shape),
-            self.key(x).unflatten(1, self.att.shape),
-            self.value(x).unflatten(1, self.att.shape),
+            project(self.query, x.index_select(0, hops.targets)).unflatten(1, self.att.shape),
+            project(self.key, x).unflatten(1, self.att.shape),
+            project(self.value, x).unflatten(1, self.att.shape),
             self.att,
             hops,
             type_emb=self.type_emb,

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from hopgt.checks import Checks
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.hop_attention import head_width, quiet_linear
-from hopgt.nn.linear import Linear
+from hopgt.nn.submodules import project
 from hopgt.ops.sets.token_attention import token_attention
 
 
@@ -38,18 +38,18 @@ class _Layer(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.qkv = Linear(width, 3 * width)
-        self.output = quiet_linear(width, width, Linear)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.output = quiet_linear(width, width)
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width),
-            Linear(width, 2 * width),
+            nn.Linear(width, 2 * width),
             nn.ReLU(),  # In place, it would break the hooks of the layer before.
-            quiet_linear(2 * width, width, Linear),
+            quiet_linear(2 * width, width),
         )
         self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
         z = tokens.flatten(0, 1)  # Or each `Linear` would do this, and undo it.
-        attended = token_attention(self.qkv(self.norm(z)), tokens.size(1), self.heads)
-        z = z + self.dropout(self.output(attended))
-        return (z + self.dropout(self.feed_forward(z))).view(tokens.shape)
+        attended = token_attention(project(self.qkv, self.norm(z)), tokens.size(1), self.heads)
+        z = z + self.dropout(project(self.output, attended))
+        return (z + self.dropout(project(self.feed_forward, z))).view(tokens.shape)

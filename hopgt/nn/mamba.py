@@ -6,9 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from hopgt.checks import Checks, accumulation_dtype
+from hopgt.nn.submodules import is_plain, is_plain_linear, project
 from hopgt.ops.scans.causal_conv import causal_conv
+from hopgt.ops.scans.packing import checked_offsets, count_sequences
 from hopgt.ops.scans.selective_scan import selective_scan
 
 
@@ -91,12 +94,13 @@ class Mamba(nn.Module):
             x, z = self._project(hidden_states)
             order: dict[str, Any] = {"cu_seqlens": cu_seqlens, "reverse": reverse}
             y = self._scan(self._convolve(x, **order), z, **order)
-            return self.out_proj(y.mT)
+            return project(self.out_proj, y.mT)
 
         if cu_seqlens is not None or reverse:
             raise ValueError("Mamba: inference_params goes with neither cu_seqlens nor reverse")
         if self.layer_idx is None:
             raise ValueError("Mamba: inference_params needs a layer_idx, got None")
+        _refuse_recomputation()
         caches = inference_params.key_value_memory_dict
         if self.layer_idx not in caches:
             caches[self.layer_idx] = self.allocate_inference_cache(len(hidden_states), 0)
@@ -113,6 +117,7 @@ class Mamba(nn.Module):
         The states come from `allocate_inference_cache`. They are updated in place, and carry no
         gradient from one call to the next.
         """
+        _refuse_recomputation()
         x, z = self._project(hidden_states)
         checks = Checks("Mamba")
         checks.device("hidden_states", x.device)
@@ -125,7 +130,7 @@ class Mamba(nn.Module):
         y, state = self._scan(x, z, initial_state=state, return_last_state=True)
         conv_state.copy_(window[..., -self.d_conv :].detach())
         ssm_state.copy_(state.detach())
-        return self.out_proj(y.mT), conv_state, ssm_state
+        return project(self.out_proj, y.mT), conv_state, ssm_state
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
@@ -134,25 +139,57 @@ class Mamba(nn.Module):
 
         By default the second is at least float32. Neither depends on `max_seqlen`.
         """
-        weight = self.conv1d.weight
-        conv_state = weight.new_zeros(batch_size, self.d_inner, self.d_conv, dtype=dtype)
-        dtype = dtype or accumulation_dtype(weight.dtype)
-        return conv_state, weight.new_zeros(batch_size, self.d_inner, self.d_state, dtype=dtype)
+        own, new_zeros = self.conv1d.weight.dtype, self.D.new_zeros
+        conv_state = new_zeros(batch_size, self.d_inner, self.d_conv, dtype=dtype or own)
+        dtype = dtype or accumulation_dtype(own)
+        return conv_state, new_zeros(batch_size, self.d_inner, self.d_state, dtype=dtype)
 
     # The tensors below are [b, d_inner, L] with channels adjacent, so nothing is ever transposed.
 
     def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         Checks("Mamba").floats("hidden_states", hidden_states, ["b", "L", self.d_model])
-        x, z = self.in_proj(hidden_states).chunk(2, dim=2)
+        x, z = project(self.in_proj, hidden_states).chunk(2, dim=2)
         return x.mT, z.mT
 
     def _convolve(self, x: Tensor, **order: Any) -> Tensor:
-        return causal_conv(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, **order)
+        if is_plain(self.conv1d, nn.Conv1d):
+            return causal_conv(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, **order)
+        return F.silu(_call_convolution(self.conv1d, self.d_conv, x, **order))
 
     def _scan(self, x: Tensor, z: Tensor, **options: Any) -> Any:
-        step, B, C = self.x_proj(x.mT).split([self.dt_rank, self.d_state, self.d_state], dim=2)
-        delta = F.linear(step, self.dt_proj.weight)
+        step, B, C = project(self.x_proj, x.mT).split(
+            [self.dt_rank, self.d_state, self.d_state], dim=2
+        )
+        if is_plain_linear(self.dt_proj):  # The scan adds the bias, in at least float32.
+            delta, bias = F.linear(step, self.dt_proj.weight), self.dt_proj.bias
+        else:
+            delta, bias = self.dt_proj(step), None
         A = -self.A_log.to(accumulation_dtype(x.dtype)).exp()
         return selective_scan(
-            x, delta.mT, A, B.mT, C.mT, self.D, z, self.dt_proj.bias, delta_softplus=True, **options
+            x, delta.mT, A, B.mT, C.mT, self.D, z, bias, delta_softplus=True, **options
+        )
+
+
+def _call_convolution(
+    conv: nn.Module, width: int, x: Tensor, cu_seqlens: Tensor | None = None, reverse: bool = False
+) -> Tensor:
+    """Calls a convolution that pads by `width − 1`, on each sequence of `x` [b, d, L]."""
+    length, places = x.shape[2], None
+    if cu_seqlens is not None:  # Zeros between the sequences keep them apart.
+        gaps = count_sequences(Checks("Mamba"), cu_seqlens, x.shape[0]) * (width - 1)
+        checked_offsets("Mamba", cu_seqlens, length)
+        time = torch.arange(length, device=x.device)
+        sequence = torch.searchsorted(cu_seqlens.contiguous(), time, right=True) - 1
+        places = time + sequence * (width - 1)
+        x = x.new_zeros(*x.shape[:2], length + gaps).index_copy(2, places, x)
+    y = conv(x.flip(2) if reverse else x)[..., : x.shape[2]] if length else x
+    y = y.flip(2) if reverse else y
+    return y if places is None else y.index_select(2, places)
+
+
+def _refuse_recomputation() -> None:
+    if not torch.compiler.is_compiling() and ModuleTracker().is_bw:
+        raise RuntimeError(
+            "Mamba: checkpointing would advance the cached states a second time in backward. "
+            "Call the block without checkpointing, or without a cache"
         )

@@ -10,6 +10,7 @@ from hopgt.checks import Checks
 from hopgt.nn.segments import segment_sum, shares
 from hopgt.ops import knn_graph
 from hopgt.ops.sets.sparse_rows import SparseRows
+from hopgt.tracing import refuse_tracing
 
 KNN_RELATION = 0
 """Of a pair that only KNN joins. The graph's relation r is r + 1."""
@@ -63,6 +64,7 @@ def knn_pairs(
         edge_type: [E].
         edge_attr: [E, edge features].
     """
+    refuse_tracing("knn_pairs")
     check = Checks("knn_pairs")
     check.floats("x", x, ["N", "features"])
     check_graph(check, len(x), edge_index, batch)

@@ -1,6 +1,6 @@
 """Which pairs KA-GMN keeps, and how it weighs them (sections 3.2 and 3.3 of its paper)."""
 
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from hopgt.checks import Checks, accumulation_dtype
 from hopgt.nn.hop_attention import quiet_linear
 from hopgt.nn.pairs import KNN_RELATION, Pairs
 from hopgt.nn.segments import segment_softmax, segment_sum, shares
+from hopgt.ops.sets.pair_distance import pair_distance
 
 Weighting = Literal["similarity", "mlp", "uniform"]
 
@@ -17,7 +18,6 @@ PAIR_WIDTH = 8
 """Whatever is computed per pair works on projections of this width."""
 LOG_GAIN = 8.0
 """Multiplies a learned logarithm, which Adam would otherwise move by only its rate in a step."""
-_BLOCK_PAIRS = 2**16
 
 
 class Neighborhood(NamedTuple):
@@ -120,31 +120,6 @@ class _Similarity(nn.Module):
         self.relations = nn.Parameter(torch.zeros(num_relations + 1))
 
     def forward(self, h: Tensor, pairs: Pairs) -> Tensor:
-        distance = PairDistance.apply(self.project(h).to(accumulation_dtype(h.dtype)), pairs)
+        distance = pair_distance(self.project(h).to(accumulation_dtype(h.dtype)), pairs.nodes)
         tables = by_type_pair(self.types, pairs) + self.relations.index_select(0, pairs.relation)
         return LOG_GAIN * tables - self.alpha * distance
-
-
-class PairDistance(torch.autograd.Function):
-    """[P]: ‖p_u − p_v‖. Backward is one sparse product, so no [P, width] tensor is ever made."""
-
-    @staticmethod
-    def forward(ctx: Any, p: Tensor, pairs: Pairs) -> Tensor:
-        blocks = zip(
-            *(end.split(_BLOCK_PAIRS) for end in (pairs.source, pairs.target)), strict=True
-        )
-        differences = (p.index_select(0, u).sub_(p.index_select(0, v)) for u, v in blocks)
-        distance = torch.cat([torch.linalg.vector_norm(block, dim=1) for block in differences])
-        ctx.pairs = pairs
-        ctx.save_for_backward(p, distance)
-        return distance
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        pairs, (p, distance) = ctx.pairs, ctx.saved_tensors
-        mirror = pairs.nodes.by_column.edge_ids  # Transposing a symmetric pattern only permutes it.
-        pull = ((grad + grad.index_select(0, mirror)) / distance).masked_fill_(distance == 0, 0)
-        return segment_sum(pull, pairs.target, len(p))[:, None] * p - pairs.nodes.times(
-            p, pull
-        ), None

@@ -12,6 +12,7 @@ from hopgt.nn.pairs import Pairs, knn_pairs
 from hopgt.nn.segments import segment_sum, shares
 from hopgt.nn.selection import LOG_GAIN, Neighborhood, NeighborSelection, Weighting, by_type_pair
 from hopgt.ops import selective_scan
+from hopgt.tracing import refuse_tracing
 
 _MASK_WIDTH = 8  # Of each mask's hidden layer.
 _STATES = 4
@@ -73,6 +74,7 @@ class SelectiveKNNConv(nn.Module):
         This searches `knn_pairs(x, edge_index, batch, **options)`. To search once, or on other
         features, pass that function's result as `edge_index`.
         """
+        refuse_tracing("SelectiveKNNConv")
         if not isinstance(edge_index, Pairs):
             edge_index = knn_pairs(x, edge_index, batch, **options)
         elif batch is not None or options:

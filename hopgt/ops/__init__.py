@@ -1,11 +1,11 @@
 """The operators: each checks its arguments, picks a back end and registers its gradient."""
 
 from hopgt.ops.scans.causal_conv import causal_conv
-from hopgt.ops.sets.edge_attention import edge_attention
-from hopgt.ops.sets.hop_attention import hop_attention
+from hopgt.ops.scans.selective_scan import selective_scan
 from hopgt.ops.searches.hop_partition import hop_partition
 from hopgt.ops.searches.knn import knn, knn_graph
-from hopgt.ops.scans.selective_scan import selective_scan
+from hopgt.ops.sets.edge_attention import edge_attention
+from hopgt.ops.sets.hop_attention import hop_attention
 
 __all__ = [
     "causal_conv",

@@ -3,23 +3,23 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, get_args
 
 import torch
 from torch.torch_version import TorchVersion
 
 from hopgt.ops import gpu
+from hopgt.private import constant
 
 Backend = Literal["native", "triton", "reference"]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_TRITON = "3.6"
-TRITON_OPERATORS = ("hop_attention", "edge_attention", "selective_scan")
+TRITON_OPERATORS = ("hop_attention", "edge_attention", "selective_scan", "causal_conv")
 CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph")
 
 
@@ -29,24 +29,6 @@ class _Choice(threading.local):  # torch.compile cannot trace a ContextVar.
 
 
 _choice = _Choice()
-
-
-def eager(function: Function) -> Function:
-    """`torch.compiler.disable`, without a wrapper, and without a second to import the compiler."""
-    try:
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    except AttributeError:  # Those names are private, and a later torch may drop them.
-        return torch.compiler.disable(function)
-    vars(function)["_torchdynamo_disable"] = True
-    return function
-
-
-def _constant(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without those imports."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 @contextmanager
@@ -61,12 +43,6 @@ def use_backend(backend: Backend) -> Iterator[None]:
         _choice.forced = previous
 
 
-def searches_in_cpp() -> bool:
-    """Whether the partition and KNN give CPU tensors to their C++ kernels. Quick to ask."""
-    # The tests' emulator gives CPU tensors to the CUDA kernels.
-    return _choice.forced != "reference" and gpu.DEVICE_TYPE != "cpu"
-
-
 def backend_for(name: str, device: torch.device | str) -> Backend:
     """The back end that the operator `name` would use now for tensors on `device`."""
     if name not in TRITON_OPERATORS + CUDA_OPERATORS:
@@ -75,7 +51,7 @@ def backend_for(name: str, device: torch.device | str) -> Backend:
     return _resolve(name, torch.device(device), _choice.forced)
 
 
-@_constant
+@constant
 def _resolve(name: str, device: torch.device, forced: Backend | None) -> Backend:
     device_type = device.type
     if forced == "reference":

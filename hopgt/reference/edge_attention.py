@@ -36,12 +36,10 @@ def edge_attention(
     return attend(q, k, v, att, member, row, e, negative_slope, dropout, seed, edge).to(v.dtype)
 
 
-def replace_loops(edge_index: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
-    """Drops the self-loops and appends `count`. Also gives the kept columns, or None for all."""
-    kept, columns = torch.ne(*edge_index.unbind()), None
-    if torch.compiler.is_compiling() or not kept.all():
-        columns = kept.nonzero().squeeze(1)
-        edge_index = edge_index.gather(1, columns.expand(2, -1))
+def replace_loops(edge_index: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Drops the self-loops and appends `count`. Also gives the kept columns."""
+    columns = torch.ne(*edge_index.unbind()).nonzero().squeeze(1)
+    edge_index = edge_index.gather(1, columns.expand(2, -1))
     loops = torch.arange(count, device=edge_index.device).expand(2, -1)
     return torch.cat([edge_index, loops], 1), columns
 

@@ -34,7 +34,24 @@ def hop_partition(
     if targets is None:
         targets = torch.arange(num_nodes, device=device)
     seed = None if max_per_hop is None else draw_seed(device, generator)
+    stored, relations = search_each(
+        edge_index, edge_type, targets, num_nodes, num_hops, max_per_hop, seed
+    )
+    node_type = None if node_type is None else node_type.long().clone()
+    return Hops._of(stored, targets.long().clone(), num_nodes, node_type, relations)
 
+
+def search_each(
+    edge_index: Tensor,
+    edge_type: Tensor | None,
+    targets: Tensor,
+    num_nodes: int,
+    num_hops: int,
+    max_per_hop: int | None,
+    seed: Tensor | None,
+) -> tuple[sets.Sets, Tensor | None]:
+    """The sets, and the relation of each member of hop 1."""
+    source, destination = edge_index.long()
     counts = source.new_zeros(len(targets), num_hops + 1)
     members, relations = [source[:0]], [source[:0]]
     for row, target in enumerate(targets):
@@ -55,10 +72,5 @@ def hop_partition(
                 relations.append(smallest[found])
             distance[source[(distance[destination] == hop) & (distance[source] < 0)]] = hop + 1
 
-    return Hops._of(
-        sets.pack(counts, torch.cat(members), num_nodes),
-        targets.long().clone(),
-        num_nodes,
-        None if node_type is None else node_type.long().clone(),
-        None if edge_type is None else torch.cat(relations),
-    )
+    stored = sets.pack(counts, torch.cat(members), num_nodes)
+    return stored, None if edge_type is None else torch.cat(relations)

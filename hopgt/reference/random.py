@@ -20,7 +20,7 @@ def random_bits(seed: Tensor, row: Tensor, member: Tensor, head: Tensor | int = 
 
 def dropout_threshold(dropout: float) -> int:
     """A weight is dropped where its random bits are below this."""
-    return int(dropout * 2**32)
+    return int(float(dropout) * 2**32)
 
 
 def _mix(x: Tensor) -> Tensor:

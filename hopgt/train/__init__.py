@@ -3,7 +3,7 @@
 from hopgt.extras import needs_extra
 
 with needs_extra("hopgt.train", "train"):
-    from hopgt.train.feed import Feed
+    from hopgt.train.loader import Loader
     from hopgt.train.prediction import Prediction, predict
     from hopgt.train.run import Run
     from hopgt.train.task import Split, Task
@@ -11,7 +11,7 @@ with needs_extra("hopgt.train", "train"):
     from hopgt.train.training import train
 
 __all__ = [
-    "Feed",
+    "Loader",
     "Prediction",
     "Run",
     "Split",

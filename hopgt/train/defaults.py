@@ -33,7 +33,7 @@ def ruled_settings(model: type[GraphModel]) -> Names:
 def graph_defaults(
     model: type[GraphModel], task: Task, given: Collection[str], walks: bool
 ) -> dict[str, Any]:
-    """`given` is what the caller set, and `walks` whether the label walks found evidence."""
+    """`given` is what the caller set, and `walks` whether the label walks predict anything."""
     chosen = {} if "featureless" in given else _inputs(task)
     if not walks and chosen.pop("mute", None):
         chosen["penalize_vectors"] = True  # Only the vectors can then tell those nodes apart.

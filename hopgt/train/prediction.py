@@ -19,8 +19,8 @@ from hopgt.data.labels import LABEL_SEPARATOR
 from hopgt.models import Graph
 from hopgt.models.parts import is_hetero, node_ids
 from hopgt.models.schema import positions
-from hopgt.train.evidence import walk_evidence
-from hopgt.train.feed import SMALLEST_BATCH
+from hopgt.train.label_propagation import propagate_labels
+from hopgt.train.loader import SMALLEST_BATCH
 from hopgt.train.metrics import decide, scores
 from hopgt.train.run import Run
 from hopgt.train.storage import replacing
@@ -95,8 +95,8 @@ def predict(
             "those of training"
         )
 
-    evidence = _evidence(run, graph, nodes, ids).cpu()
-    logits = run.blend(logits, evidence) if evidence.any() else logits / run.temperature
+    propagated = _propagated(run, graph, nodes, ids).cpu()
+    logits = run.blend(logits, propagated) if propagated.any() else logits / run.temperature
     decided = decide(logits, run.multi_label)
     if run.multi_label:
         sets = (zip(run.classes, flags, strict=True) for flags in decided.tolist())
@@ -108,12 +108,12 @@ def predict(
     return Prediction(ids, run.classes, labels, probabilities, embeddings, metrics)
 
 
-def _evidence(run: Run, graph: Graph, nodes: Tensor, ids: list[str]) -> Tensor:
+def _propagated(run: Run, graph: Graph, nodes: Tensor, ids: list[str]) -> Tensor:
     """From those of the run's training nodes that are in this graph, never from its own labels."""
     rows = positions(run.known.ids, ids).to(graph.device)
     y = torch.tensor(run.known.y, device=graph.device)
     known = Split(nodes[rows[rows >= 0]], y[rows >= 0])
-    return walk_evidence(graph, known, len(run.classes), run.training, nodes)
+    return propagate_labels(graph, known, len(run.classes), run.training, nodes)
 
 
 def _check_complete(run: Run, data: Any) -> None:

@@ -1,6 +1,7 @@
 """The processes that `torchrun` starts. Alone, a process is rank 0 of 1."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from hopgt.ops.backend import triton_obstacle
 
 
 def is_distributed() -> bool:
@@ -38,15 +41,26 @@ def from_first(value: Any) -> Any:
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """By default a GPU if there is one; under `torchrun`, that of the local rank."""
+    """By default a GPU that the kernels run on; under `torchrun`, that of the local rank."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or _default_device(local_rank))
         if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            device = torch.device("cuda", local_rank)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # Each is raised by some build.
         raise ValueError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
     return device
+
+
+def _default_device(index: int) -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    # Without the CUDA module only the searches, which run once, go through the CPU.
+    if reason := triton_obstacle(torch.device("cuda", index)):
+        warnings.warn(f"using the CPU and not the GPU: {reason}", stacklevel=3)
+        return "cpu"
+    return "cuda"
 
 
 @contextmanager

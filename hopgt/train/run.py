@@ -13,7 +13,7 @@ from hopgt.models import MODELS, GraphModel, Schema
 from hopgt.models.schema import NodeType
 from hopgt.train import ranks, storage
 from hopgt.train.ensemble import with_members
-from hopgt.train.evidence import Blend
+from hopgt.train.label_propagation import Blend
 from hopgt.train.metrics import METRICS
 from hopgt.train.trainer import Epoch, TrainSettings
 
@@ -96,16 +96,9 @@ class Run:
             self.write(Path(folder))
 
     def write(self, folder: Path) -> None:
-        """The description goes first and comes back last, so a mix of two runs never loads."""
         schema = self.model.schema
-        for name in (storage.DESCRIPTION, *storage.PLOTS):
-            (folder / name).unlink(missing_ok=True)
-        storage.write_tensors(folder / storage.WEIGHTS, self.model.state_dict(), {})
-        ids = {node_type.name: node_type.ids for node_type in schema.node_types}
-        known = self.known._asdict()
-        storage.write_json(
-            folder / storage.IDS, {"nodes": ids, "test": self.test_ids, "known": known}
-        )
+        nodes = {node_type.name: node_type.ids for node_type in schema.node_types}
+        ids = {"nodes": nodes, "test": self.test_ids, "known": self.known._asdict()}
         description = {
             "hopgt_version": hopgt.__version__,
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
@@ -119,7 +112,12 @@ class Run:
             "relations": schema.relations,
             "results": [asdict(result) for result in self.results],
         }
-        storage.write_json(folder / storage.DESCRIPTION, description, indent=1)
+        files = {
+            storage.WEIGHTS: storage.tensor_bytes(self.model.state_dict(), {}),
+            storage.IDS: storage.json_bytes(ids),
+            storage.DESCRIPTION: storage.json_bytes(description, indent=1),
+        }
+        storage.replace_run(folder, files)
 
     @classmethod
     def load(cls, folder: str | Path, device: str | torch.device | None = None) -> "Run":

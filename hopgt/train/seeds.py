@@ -8,8 +8,8 @@ from tqdm import tqdm
 
 from hopgt.models import GraphModel
 from hopgt.train import storage
-from hopgt.train.evidence import Blend
-from hopgt.train.feed import Feed
+from hopgt.train.label_propagation import Blend
+from hopgt.train.loader import Loader
 from hopgt.train.metrics import score_logits
 from hopgt.train.run import SeedResult, best_of
 from hopgt.train.trainer import Trainer, TrainSettings
@@ -20,13 +20,13 @@ class Seeds:
 
     def __init__(
         self,
-        feed: Feed,
-        evidence: dict[str, Tensor],
+        loader: Loader,
+        propagated: dict[str, Tensor],
         settings: TrainSettings,
         checkpoint: storage.Checkpoint | None,
         progress: bool,
     ) -> None:
-        self.feed, self.evidence, self.settings = feed, evidence, settings
+        self.loader, self.propagated, self.settings = loader, propagated, settings
         self.checkpoint, self.progress = checkpoint, progress
         self.results: list[SeedResult] = []
         self.kept_weights: dict[str, Tensor] = {}
@@ -39,8 +39,8 @@ class Seeds:
             self.kept_weights = saved.tensors.get("kept", {})
         first = self.settings.seed
         for seed in range(first + len(self.results), first + self.settings.seeds):
-            model = self.feed.model if seed == first else new_model(seed)
-            trainer = Trainer(model, self.feed, self.settings, seed)
+            model = self.loader.model if seed == first else new_model(seed)
+            trainer = Trainer(model, self.loader, self.settings, seed)
             if saved:
                 trainer.restore(saved.tensors, saved.notes["history"])
                 saved = None
@@ -50,14 +50,14 @@ class Seeds:
                 self.kept_weights = trainer.best_weights
 
     def score(self, trainer: Trainer) -> SeedResult:
-        task, logits = self.feed.task, trainer.logits("test")
-        blend = Blend.fit(trainer.logits("val"), self.evidence["val"], task.val.y)
-        test = score_logits(blend(logits, self.evidence["test"]), task.test.y)
+        task, logits = self.loader.task, trainer.logits("test")
+        blend = Blend.fit(trainer.logits("val"), self.propagated["val"], task.val.y)
+        test = score_logits(blend(logits, self.propagated["test"]), task.test.y)
         alone = score_logits(logits, task.test.y)
         return SeedResult(trainer.seed, trainer.best_epoch, test, trainer.history, blend, alone)
 
     def fit(self, trainer: Trainer) -> None:
-        steps, epochs_done = self.feed.num_steps("train"), len(trainer.history)
+        steps, epochs_done = self.loader.num_steps("train"), len(trainer.history)
         bar = tqdm(
             desc=f"seed {trainer.seed}"
             + f", resumed after epoch {epochs_done}" * bool(epochs_done),

@@ -3,9 +3,10 @@
 import fcntl
 import json
 import os
+import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,33 +25,63 @@ TensorGroups = dict[str, dict[str, Tensor]]
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary path, which becomes `path` if the block succeeds."""
+    """Gives a temporary path, which becomes `path` if the block succeeds.
+
+    The new file has the owner and the permissions of the old one, and a link keeps pointing to it.
+    """
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path}: is not a regular file")
+    path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
+    old = path.stat() if path.exists() else None
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if old else 0o666, exist_ok=False)
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
+        if old:
+            _copy_access(old, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: dict[str, Any], indent: int | None = None) -> None:
-    with replacing(path) as partial:
-        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent)
-        partial.write_text(text + "\n")
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    mode = stat.S_IMODE(old.st_mode)
+    try:
+        os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    except OSError:  # Our own group must not get the rights of the old one.
+        mode &= ~stat.S_IRWXG
+    path.chmod(mode)
+
+
+def replace_run(folder: Path, files: dict[str, bytes]) -> None:
+    """Writes all files before it replaces any, so a failed write leaves the old run whole."""
+    with ExitStack() as stack:
+        # The old description goes first and the new one comes last, so a mix of runs never loads.
+        for name in sorted(files, key=lambda name: name != DESCRIPTION):
+            with stack.enter_context(replacing(folder / name)).open("wb") as file:
+                file.write(files[name])
+                file.flush()
+                os.fsync(file.fileno())
+        (folder / DESCRIPTION).resolve().unlink(missing_ok=True)
+    for name in PLOTS:
+        (folder / name).unlink(missing_ok=True)
+
+
+def json_bytes(content: dict[str, Any], indent: int | None = None) -> bytes:
+    return f"{json.dumps({'format_version': FORMAT_VERSION, **content}, indent=indent)}\n".encode()
 
 
 def read_json(path: Path) -> dict[str, Any]:
     return _parse(path, path.read_bytes())
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+def tensor_bytes(tensors: dict[str, Tensor], notes: dict[str, Any]) -> bytes:
     # Copies, since safetensors refuses tensors that share memory.
     tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
-    metadata = {"hopgt": json.dumps({"format_version": FORMAT_VERSION, **notes})}
-    with replacing(path) as partial:
-        partial.write_bytes(save(tensors, metadata))
+    return save(tensors, {"hopgt": json.dumps({"format_version": FORMAT_VERSION, **notes})})
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -155,5 +186,6 @@ class Checkpoint:
     def write(self, groups: TensorGroups, notes: dict[str, Any]) -> None:
         start = time.monotonic()
         tensors = {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
-        write_tensors(self.path, tensors, {"identity": self.identity, **notes})
+        with replacing(self.path) as partial:
+            partial.write_bytes(tensor_bytes(tensors, {"identity": self.identity, **notes}))
         self.next_time = start + (time.monotonic() - start) / CHECKPOINT_TIME_SHARE

@@ -16,7 +16,7 @@ from hopgt.models import GraphModel
 from hopgt.settings import Settings, setting
 from hopgt.train import ranks
 from hopgt.train.ensemble import members_of
-from hopgt.train.feed import Feed, Step
+from hopgt.train.loader import Loader, Step
 from hopgt.train.metrics import calibrate, score_logits, summed_loss
 
 
@@ -62,9 +62,11 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
 class Trainer:
     """Optimises `model`. What is evaluated and kept is a running mean of its weights."""
 
-    def __init__(self, model: GraphModel, feed: Feed, settings: TrainSettings, seed: int) -> None:
-        self.model, self.feed, self.settings, self.seed = model, feed, settings, seed
-        self.task = feed.task
+    def __init__(
+        self, model: GraphModel, loader: Loader, settings: TrainSettings, seed: int
+    ) -> None:
+        self.model, self.loader, self.settings, self.seed = model, loader, settings, seed
+        self.task = loader.task
         self.average = deepcopy(model, {id(model.schema): model.schema}).eval()
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] = {}
@@ -105,8 +107,8 @@ class Trainer:
         total = torch.zeros((), device=device)
         self.model.train()
         with seeded(device, self.seed, number + 1, ranks.rank()):
-            steps = self.feed.steps("train", shuffle)
-            for steps_before, step in enumerate(steps, number * self.feed.num_steps("train")):
+            steps = self.loader.steps("train", shuffle)
+            for steps_before, step in enumerate(steps, number * self.loader.num_steps("train")):
                 total += self.backward(step)
                 self.optimizer.step()
                 self._update_average(steps_before)
@@ -140,7 +142,7 @@ class Trainer:
             kept.copy_(buffer)
 
     def logits(self, split: str) -> Tensor:
-        return self.feed.outputs(self.average, split).logits
+        return self.loader.outputs(self.average, split).logits
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """With `history`, all that is needed to continue."""

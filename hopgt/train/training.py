@@ -18,8 +18,8 @@ from hopgt.models.parts import node_ids, read_parts
 from hopgt.train import ranks, storage
 from hopgt.train.defaults import ANY_GRAPH, graph_defaults, preset_settings
 from hopgt.train.ensemble import with_members
-from hopgt.train.evidence import split_evidence
-from hopgt.train.feed import Feed
+from hopgt.train.label_propagation import propagate_to_splits
+from hopgt.train.loader import Loader
 from hopgt.train.run import KnownLabels, Run, best_of
 from hopgt.train.seeds import Seeds
 from hopgt.train.task import Split, Task, labelled_type, node_store
@@ -71,9 +71,9 @@ def train(
         del data
         if earlier := ranks.from_first(None if overwrite else _earlier_release(folder, model)):
             settings = {**earlier, **given}
-        evidence = split_evidence(task, _split_settings(model_type, settings)[1])
+        propagated = propagate_to_splits(task, _split_settings(model_type, settings)[1])
         if preset is None and not earlier:
-            walks = bool(evidence["val"].any())
+            walks = bool(propagated["val"].any())
             settings = {**graph_defaults(model_type, task, settings, walks), **settings}
         chosen, training = _split_settings(model_type, settings)
 
@@ -86,22 +86,22 @@ def train(
                 network = partial(model_type, schema, len(task.classes), **chosen)
                 return with_members(training.members, network).to(device)
 
-        feed = Feed(new_model(training.seed), task, training.batch_size)
-        training = replace(training, batch_size=feed.batch_size)
+        loader = Loader(new_model(training.seed), task, training.batch_size)
+        training = replace(training, batch_size=loader.batch_size)
         checkpoint = saved = None
         if folder:
             stack.enter_context(storage.claimed(folder, overwrite))
             identity = {"model": model, **chosen, **asdict(training), "ranks": ranks.count()}
             checkpoint = storage.Checkpoint(folder, {**identity, "data": fingerprint})
             saved = checkpoint.read(overwrite, _class_defaults(model_type))
-        seeds = Seeds(feed, evidence, training, checkpoint, progress and ranks.rank() == 0)
+        seeds = Seeds(loader, propagated, training, checkpoint, progress and ranks.rank() == 0)
         seeds.train_all(new_model, ranks.from_first(saved))
 
-        feed.model.load_state_dict(seeds.kept_weights)
+        loader.model.load_state_dict(seeds.kept_weights)
         blend = best_of(seeds.results).blend
         known = (ids_of(task.train), task.train.y.tolist()) if blend.walks else ([], [])
         run = Run(
-            feed.model.eval(),
+            loader.model.eval(),
             training,
             seeds.results,
             ids_of(task.test),
@@ -118,12 +118,12 @@ def train(
             (folder / storage.CHECKPOINT).unlink(missing_ok=True)
         if plots and out is not None:
             split = "test" if len(task.test.y) else "val"
-            logits, embeddings, _ = feed.outputs(run.model, split)  # Every rank has a share.
+            logits, embeddings, _ = loader.outputs(run.model, split)  # Every rank has a share.
             if folder:
                 with needs_extra("plotting", "train"):
                     from hopgt.train.plots import draw  # Its libraries take seconds to import.
 
-                logits = blend(logits, evidence[split])
+                logits = blend(logits, propagated[split])
                 draw(folder, run, split, logits, embeddings, getattr(task, split).y)
     return run
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hopgt.checks import accumulation_dtype
 from hopgt.kernels.launch import ceil_div, kernel, launch
-from hopgt.kernels.scans.timeline import (
+from hopgt.kernels.scans.packed_sequences import (
     Step,
     Strided,
-    build_timeline,
+    build_steps,
     find_step,
     locate,
     sigmoid,
@@ -31,8 +31,8 @@ def forward(
     reverse: bool,
     y: Tensor,
 ) -> None:
-    timeline = build_timeline(x, cu_seqlens, reverse)
-    _launch(_forward, x, weight, timeline, reverse, strided(bias), strided(y))
+    step_table = build_steps(x, cu_seqlens, reverse)
+    _launch(_forward, x, weight, step_table, reverse, strided(bias), strided(y))
 
 
 def backward(
@@ -46,12 +46,12 @@ def backward(
     grad_weight: Tensor,
     grad_bias: Tensor,
 ) -> None:
-    timeline = build_timeline(x, cu_seqlens, reverse)
+    step_table = build_steps(x, cu_seqlens, reverse)
     grad_sum = torch.empty_like(x, dtype=grad_bias.dtype)
     parts = grad_bias.new_empty(_chunks(x), weight.size(1) + 1, x.size(1))
     tensors = strided(bias), strided(grad_y), strided(grad_sum), parts
-    _launch(_backward_to_sum, x, weight, timeline, reverse, *tensors)
-    _launch(_backward_to_input, grad_sum, weight, timeline, reverse, strided(grad_x))
+    _launch(_backward_to_sum, x, weight, step_table, reverse, *tensors)
+    _launch(_backward_to_input, grad_sum, weight, step_table, reverse, strided(grad_x))
     total = parts.sum(0)
     grad_weight.copy_(total[:-1].T)
     grad_bias.copy_(total[-1])
@@ -62,22 +62,22 @@ def _chunks(x: Tensor) -> int:
 
 
 def _launch(
-    function: Any, x: Tensor, weight: Tensor, timeline: Tensor, reverse: bool, *tensors: Any
+    function: Any, x: Tensor, weight: Tensor, step_table: Tensor, reverse: bool, *tensors: Any
 ) -> None:
     grid = (_chunks(x) * ceil_div(x.size(1), _CHANNELS.value),)
     real = tl.float64 if accumulation_dtype(x.dtype) == torch.float64 else tl.float32
-    arguments = strided(x), strided(weight), timeline, *tensors, *weight.shape
+    arguments = strided(x), strided(weight), step_table, *tensors, *weight.shape
     launch(function, grid, x.device, *arguments, -1 if reverse else 1, real)
 
 
 @triton.jit
 def _find_tile(
-    timeline: tl.tensor, D: tl.constexpr
+    step_table: tl.tensor, D: tl.constexpr
 ) -> tuple[tl.tensor, Step, tl.tensor, tl.tensor]:
     blocks: tl.constexpr = (D + _CHANNELS - 1) // _CHANNELS
     program = tl.program_id(0).to(tl.int64)
     channel = program % blocks * _CHANNELS + tl.arange(0, _CHANNELS)[:, None]
-    steps = find_step(timeline, program // blocks * _STEPS + tl.arange(0, _STEPS)[None, :])
+    steps = find_step(step_table, program // blocks * _STEPS + tl.arange(0, _STEPS)[None, :])
     return program // blocks, steps, channel, (channel < D) & (steps.sequence >= 0)
 
 
@@ -111,7 +111,7 @@ def _filter(
 def _forward(
     x: Strided,
     weight: Strided,
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     bias: Strided,
     y: Strided,
     D: tl.constexpr,
@@ -119,7 +119,7 @@ def _forward(
     DIRECTION: tl.constexpr,
     REAL: tl.constexpr,
 ) -> None:
-    _, steps, channel, inside = _find_tile(timeline, D)
+    _, steps, channel, inside = _find_tile(step_table, D)
     total = _filter(x, weight, bias, steps, channel, steps.before, D, WIDTH, -DIRECTION, REAL)
     tl.store(locate(y, steps, channel), total * sigmoid(total), inside)
 
@@ -128,7 +128,7 @@ def _forward(
 def _backward_to_sum(
     x: Strided,
     weight: Strided,
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     bias: Strided,
     grad_y: Strided,
     grad_sum: Strided,
@@ -139,7 +139,7 @@ def _backward_to_sum(
     REAL: tl.constexpr,
 ) -> None:
     """Goes back through the SiLU. `parts` gets each chunk's share of the parameters' gradients."""
-    chunk, steps, channel, inside = _find_tile(timeline, D)
+    chunk, steps, channel, inside = _find_tile(step_table, D)
     total = _filter(x, weight, bias, steps, channel, steps.before, D, WIDTH, -DIRECTION, REAL)
     grad = tl.load(locate(grad_y, steps, channel), inside, 0).to(REAL)
     grad = tl.where(inside, grad * silu_slope(total, sigmoid(total)), 0)
@@ -156,13 +156,13 @@ def _backward_to_sum(
 def _backward_to_input(
     grad_sum: Strided,
     weight: Strided,
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     grad_x: Strided,
     D: tl.constexpr,
     WIDTH: tl.constexpr,
     DIRECTION: tl.constexpr,
     REAL: tl.constexpr,
 ) -> None:
-    _, steps, channel, inside = _find_tile(timeline, D)
+    _, steps, channel, inside = _find_tile(step_table, D)
     grad = _filter(grad_sum, weight, None, steps, channel, steps.after, D, WIDTH, DIRECTION, REAL)
     tl.store(locate(grad_x, steps, channel), grad, inside)

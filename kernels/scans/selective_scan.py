@@ -1,6 +1,6 @@
 """The selective scan in Triton: the back end of hopgt/ops/scans/selective_scan.py.
 
-The timeline is cut into spans until the programs fill the chip. Where a cut may fall inside a
+The packed steps are cut into spans until the programs fill the chip. Where a cut may fall inside a
 sequence, a first pass finds what each span hands on from zero, and a short one chains those.
 """
 
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from hopgt.checks import accumulation_dtype
 from hopgt.kernels.launch import ceil_div, launch, power_of_2
+from hopgt.kernels.scans.packed_sequences import build_steps, strided
 from hopgt.kernels.scans.selective_scan_backward import carry_back, differentiate
 from hopgt.kernels.scans.selective_scan_chunks import STEPS, Shape
 from hopgt.kernels.scans.selective_scan_forward import CHAIN_BLOCK, chain, scan
-from hopgt.kernels.scans.timeline import build_timeline, strided
 from hopgt.ops.scans.selective_scan import ScanTensors
 
 WARP = 32
@@ -82,7 +82,7 @@ class _Plan:
         self.may_split_sequences = self.spans > 1 and not whole_rows
 
         self.dtype = accumulation_dtype(inputs.u.dtype)
-        self.timeline = build_timeline(inputs.u, cu_seqlens, reverse)
+        self.step_table = build_steps(inputs.u, cu_seqlens, reverse)
         sizes = self.spans + 1, 2, self.shape.states, channels
         self.carries = inputs.u.new_zeros(sizes, dtype=self.dtype)
         self.inputs = _Tensors(
@@ -91,7 +91,14 @@ class _Plan:
 
     def launch(self, function: Any, *tensors: Any, spans: int | None = None) -> None:
         grid = ((spans or self.spans) * self.blocks,)
-        shared = self.inputs, self.timeline, self.carries, self.chunks, self.span_chunks, self.shape
+        shared = (
+            self.inputs,
+            self.step_table,
+            self.carries,
+            self.chunks,
+            self.span_chunks,
+            self.shape,
+        )
         launch(function, grid, self.carries.device, *shared, *tensors, num_warps=1)
 
     def chain(self, backward: bool) -> None:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from hopgt.kernels.launch import kernel
+from hopgt.kernels.scans.packed_sequences import Strided, find_step, sigmoid, silu_slope
 from hopgt.kernels.scans.selective_scan_chunks import (
     LOG2_E,
     STEPS,
@@ -38,7 +39,6 @@ from hopgt.kernels.scans.selective_scan_chunks import (
     unstack,
 )
 from hopgt.kernels.scans.selective_scan_forward import store_decays
-from hopgt.kernels.scans.timeline import Strided, find_step, sigmoid, silu_slope
 
 if TYPE_CHECKING:
     from hopgt.ops.scans.selective_scan import ScanTensors
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 @kernel
 def carry_back(
     inputs: "ScanTensors",
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     carries: tl.tensor,
     chunks: tl.int64,
     span_chunks: tl.int64,
@@ -58,7 +58,7 @@ def carry_back(
     """Finds the `g` that each span hands back if it is handed zero."""
     real: tl.constexpr = carries.dtype.element_ty
     program = find_program(chunks, span_chunks, S)
-    entry = find_step(timeline, program.first_chunk * STEPS)
+    entry = find_step(step_table, program.first_chunk * STEPS)
     if entry.before == 0:
         return
     closing = program.first_chunk * STEPS + entry.after
@@ -68,7 +68,7 @@ def carry_back(
 
     for done in range(end_chunk - program.first_chunk):
         index = end_chunk - 1 - done
-        chunk = find_chunk(timeline, index, program)
+        chunk = find_chunk(step_table, index, program)
         size, _ = step_sizes(inputs, chunk, program, S, real)
         sizes, d_outs = unstack(size), unstack(_before_gate(grad_y, inputs.z, chunk, real))
         elapsed = add_rows(elapsed, sizes)
@@ -82,7 +82,7 @@ def carry_back(
             c = load_coefficients(inputs.C, offset, at, S.constant_c, real)
             for t in tl.static_range(STEPS - 1, -1, -1):
                 closes = (chunk.closes & (1 << t)) != 0
-                g = restart(g, closes, grad_last_state, timeline, index * STEPS + t, at)
+                g = restart(g, closes, grad_last_state, step_table, index * STEPS + t, at)
                 g = (g + d_outs[t] * c[t]) * tl.exp2(sizes[t] * rate)
             overwrite(carry + at.offset, g, at.inside)
         tl.debug_barrier()
@@ -92,7 +92,7 @@ def carry_back(
 @kernel
 def differentiate(
     inputs: "ScanTensors",
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     carries: tl.tensor,
     chunks: tl.int64,
     span_chunks: tl.int64,
@@ -114,7 +114,7 @@ def differentiate(
 
     for done in range(program.end_chunk - program.first_chunk):
         index = program.end_chunk - 1 - done
-        chunk = find_chunk(timeline, index, program)
+        chunk = find_chunk(step_table, index, program)
         size, _ = step_sizes(inputs, chunk, program, S, real)
         sizes, drives = unstack(size), unstack(size * load_tile(inputs.u, chunk, real))
         d_outs = unstack(_before_gate(grad_y, inputs.z, chunk, real))
@@ -135,7 +135,7 @@ def differentiate(
             decays, decayed, new_sums, d_c = (), (), (), ()
             for t in tl.static_range(STEPS):
                 opens = (chunk.opens & (1 << t)) != 0
-                h = restart(h, opens, inputs.initial_state, timeline, index * STEPS + t, at)
+                h = restart(h, opens, inputs.initial_state, step_table, index * STEPS + t, at)
                 decay = tl.exp2(sizes[t] * rate)
                 decays, decayed = decays + (decay,), decayed + (decay * h,)
                 h = decayed[t] + drives[t] * b[t]
@@ -145,7 +145,7 @@ def differentiate(
             d_a, new_d_drives, new_d_sizes, d_b = tl.full(g.shape, 0, real), (), (), ()
             for t in tl.static_range(STEPS - 1, -1, -1):
                 closes = (chunk.closes & (1 << t)) != 0
-                g = restart(g, closes, grad_last_state, timeline, index * STEPS + t, at)
+                g = restart(g, closes, grad_last_state, step_table, index * STEPS + t, at)
                 g += d_outs[t] * c[t]
                 d_exponent = g * decayed[t]
                 d_a += d_exponent * sizes[t]
@@ -155,7 +155,7 @@ def differentiate(
                 if grads.initial_state is not None:  # noqa: SIM102  # Settled when compiling.
                     if (chunk.opens & (1 << t)) != 0:
                         pointers, mask = locate_state(
-                            grads.initial_state, timeline, index * STEPS + t, at
+                            grads.initial_state, step_table, index * STEPS + t, at
                         )
                         tl.store(pointers, g, mask)
             _store_terms(grads.B, d_b, part, own_offset, at, S.constant_b)
@@ -165,7 +165,7 @@ def differentiate(
         tl.debug_barrier()
 
         totals = tl.sum(stack(sums), 0), tl.sum(stack(d_drives), 0), tl.sum(stack(d_sizes), 0)
-        terms = _finish_chunk(inputs, grad_y, grads, timeline, index, program, totals, S)
+        terms = _finish_chunk(inputs, grad_y, grads, step_table, index, program, totals, S)
         d_skip, d_bias = add_rows(d_skip, unstack(terms[0])), add_rows(d_bias, unstack(terms[1]))
 
     column, exists = program.span * S.channels + program.channel[None, :], program.exists[None, :]
@@ -206,7 +206,7 @@ def _finish_chunk(
     inputs: "ScanTensors",
     grad_y: Strided,
     grads: "ScanTensors",
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     index: tl.tensor,
     program: Program,
     totals: "tuple[tl.tensor, ...]",
@@ -218,7 +218,7 @@ def _finish_chunk(
     """
     y, d_drive, d_size = totals
     real: tl.constexpr = y.dtype
-    chunk = find_chunk(timeline, index, program)
+    chunk = find_chunk(step_table, index, program)
     u, d_out = load_tile(inputs.u, chunk, real), load_tile(grad_y, chunk, real)
     if inputs.z is not None:
         if inputs.D is not None:
@@ -227,7 +227,7 @@ def _finish_chunk(
         store_tile(grads.z, chunk, d_out * silu_slope(z, sigmoid(z)) * y)
         d_out *= z * sigmoid(z)
     tl.debug_barrier()  # Keeps the compiler from loading everything at once, which spills.
-    chunk = find_chunk(timeline, index, program)
+    chunk = find_chunk(step_table, index, program)
     size, slope = step_sizes(inputs, chunk, program, S, real)
     d_delta, d_u = tl.where(chunk.inside, (d_size + d_drive * u) * slope, 0), d_drive * size
     store_tile(grads.delta, chunk, d_delta)

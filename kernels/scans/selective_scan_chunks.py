@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import triton
 import triton.language as tl
 
-from hopgt.kernels.scans.timeline import Step, Strided, find_step, locate
+from hopgt.kernels.scans.packed_sequences import Step, Strided, find_step, locate
 from hopgt.ops.scans.selective_scan import CHUNK
 
 if TYPE_CHECKING:
@@ -84,16 +84,16 @@ def find_program(chunks: tl.tensor, span_chunks: tl.tensor, S: tl.constexpr) -> 
 
 
 @triton.jit
-def find_chunk(timeline: tl.tensor, index: tl.tensor, program: Program) -> Chunk:
+def find_chunk(step_table: tl.tensor, index: tl.tensor, program: Program) -> Chunk:
     step = tl.arange(0, STEPS)
-    steps = find_step(timeline, index * STEPS + step[None, :])
-    line = find_step(timeline, index * STEPS + step)
+    steps = find_step(step_table, index * STEPS + step[None, :])
+    line = find_step(step_table, index * STEPS + step)
     opens = tl.sum((line.before == 0).to(tl.int32) << step)
     closes = tl.sum((line.after == 0).to(tl.int32) << step)
     inside = program.exists[:, None] & (steps.sequence >= 0)
     # The compiler cannot know that this is zero. It would otherwise compute every tensor's offset
     # of every channel before the loop over the chunks, and spill them.
-    zero = (find_step(timeline, index * STEPS).row >> 63) * 1024
+    zero = (find_step(step_table, index * STEPS).row >> 63) * 1024
     return Chunk(steps, program.channel[:, None] + zero, inside, opens, closes)
 
 
@@ -131,10 +131,10 @@ def load_parameter(x: Strided, at: States, REAL: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate_state(
-    x: Strided, timeline: tl.tensor, position: tl.tensor, at: States
+    x: Strided, step_table: tl.tensor, position: tl.tensor, at: States
 ) -> tuple[tl.tensor, tl.tensor]:
     """The pointers and the mask, in a [sequences, d, n], of the sequence at `position`."""
-    sequence = find_step(timeline, position + tl.full([1, 1], 0, tl.int64)).sequence
+    sequence = find_step(step_table, position + tl.full([1, 1], 0, tl.int64)).sequence
     offset = sequence * x.stride0 + at.channel * x.stride1 + at.state * x.stride2
     return x.pointer + offset, at.inside & (sequence >= 0)
 
@@ -144,7 +144,7 @@ def restart(
     value: tl.tensor,
     when: tl.tensor,
     x: Strided,
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     position: tl.tensor,
     at: States,
 ) -> tl.tensor:
@@ -152,7 +152,7 @@ def restart(
     if x is None:
         value = tl.where(when, 0, value)
     elif when:
-        pointers, mask = locate_state(x, timeline, position, at)
+        pointers, mask = locate_state(x, step_table, position, at)
         value = tl.load(pointers, mask, 0).to(value.dtype)
     return value
 
@@ -166,11 +166,26 @@ def step_sizes(
     if inputs.delta_bias is not None:
         size += load_column(inputs.delta_bias, program, REAL)
     if S.softplus:
-        power = tl.exp(-tl.abs(size))
+        power = _exp(-tl.abs(size))
         soft = tl.where(size > 0, size, 0) + _log1p(power)
         slope = tl.where(size > 20, 1, tl.where(size > 0, 1, power) / (1 + power))
         size = tl.where(size > 20, size, soft)
     return size, slope
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """For x ≤ 0. `tl.exp` rounds x · log2(e), and a fast decay magnifies that error in Δ."""
+    if x.dtype == tl.float64:
+        power = tl.exp(x)
+    else:
+        x = tl.where(x < -200, -200, x)
+        exponent = x * LOG2_E
+        # What the rounding lost, with ln(2) in two parts.
+        rest = tl.fma(exponent, 1.904654299957768e-9, tl.fma(exponent, -0.6931471824645996, x))
+        power = tl.exp2(exponent)
+        power = tl.fma(power, rest, power)
+    return power
 
 
 @triton.jit

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from hopgt.kernels.launch import kernel
+from hopgt.kernels.scans.packed_sequences import Strided, find_step, sigmoid
 from hopgt.kernels.scans.selective_scan_chunks import (
     CUT,
     LOG2_E,
@@ -37,7 +38,6 @@ from hopgt.kernels.scans.selective_scan_chunks import (
     store_tile,
     unstack,
 )
-from hopgt.kernels.scans.timeline import Strided, find_step, sigmoid
 
 if TYPE_CHECKING:
     from hopgt.ops.scans.selective_scan import ScanTensors
@@ -49,7 +49,7 @@ _CHAINED_SPANS = tl.constexpr(16)  # Loaded together, since the chain waits for 
 @kernel
 def scan(
     inputs: "ScanTensors",
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     carries: tl.tensor,
     chunks: tl.int64,
     span_chunks: tl.int64,
@@ -63,7 +63,7 @@ def scan(
     program = find_program(chunks, span_chunks, S)
     first_chunk, cut = program.first_chunk, program.span
     if y is None:
-        handed = find_step(timeline, program.end_chunk * STEPS).before
+        handed = find_step(step_table, program.end_chunk * STEPS).before
         if handed == 0:
             return
         opening = program.end_chunk * STEPS - handed
@@ -72,7 +72,7 @@ def scan(
     elapsed = tl.full([1, S.block_channels], 0, real)
 
     for index in range(first_chunk, program.end_chunk):
-        chunk = find_chunk(timeline, index, program)
+        chunk = find_chunk(step_table, index, program)
         u = load_tile(inputs.u, chunk, real)
         size, _ = step_sizes(inputs, chunk, program, S, real)
         sizes, drives = unstack(size), unstack(size * u)
@@ -92,13 +92,13 @@ def scan(
             for t in tl.static_range(STEPS):
                 position = index * STEPS + t
                 h = restart(
-                    h, (chunk.opens & (1 << t)) != 0, inputs.initial_state, timeline, position, at
+                    h, (chunk.opens & (1 << t)) != 0, inputs.initial_state, step_table, position, at
                 )
                 h = tl.exp2(sizes[t] * rate) * h + drives[t] * b[t]
                 new_sums = new_sums + (sums[t] + h * c[t],)
                 if last_state is not None:  # noqa: SIM102  # This one is settled when compiling.
                     if (chunk.closes & (1 << t)) != 0:
-                        pointers, mask = locate_state(last_state, timeline, position, at)
+                        pointers, mask = locate_state(last_state, step_table, position, at)
                         tl.store(pointers, h, mask)
             sums = new_sums
             overwrite(carry + at.offset, h, at.inside)
@@ -109,7 +109,7 @@ def scan(
 
         if y is not None:
             # Loading the chunk again is cheaper than keeping it in registers.
-            chunk, out = find_chunk(timeline, index, program), tl.sum(stack(sums), 0)
+            chunk, out = find_chunk(step_table, index, program), tl.sum(stack(sums), 0)
             if inputs.D is not None:
                 out += load_column(inputs.D, program, real) * load_tile(inputs.u, chunk, real)
             if inputs.z is not None:
@@ -132,7 +132,11 @@ def store_decays(
 ) -> None:
     for first in range(0, S.states, S.block_states):
         at = find_states(first, program, S)
-        decay = tl.exp(elapsed * load_parameter(A, at, elapsed.dtype))
+        exponent = elapsed * load_parameter(A, at, elapsed.dtype)
+        # A growth can overflow while its product with the state does not, as when the state is
+        # zero. So a large one is stored as minus its cube root.
+        root = tl.exp(tl.minimum(exponent / 3, 700.0 if exponent.dtype == tl.float64 else 85.0))
+        decay = tl.where(exponent > 80, -root, tl.exp(exponent))
         tl.store(
             carry + S.states * S.channels + at.offset, tl.where(unbroken, decay, CUT), at.inside
         )
@@ -154,5 +158,6 @@ def chain(carries: tl.tensor, spans: tl.int64, SIZE: tl.constexpr, BACKWARD: tl.
         tl.debug_barrier()
         for i in tl.static_range(_CHAINED_SPANS):
             pointers, mask, own, decay = loaded[i]
-            value = tl.where(decay == CUT, own, own + decay * value)
+            share = tl.where(decay < 0, -decay * value * decay * decay, decay * value)
+            value = tl.where(decay == CUT, own, own + share)
             tl.store(pointers, value, mask)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hopgt.kernels.launch import ceil_div, kernel, launch, power_of_2
 from hopgt.kernels.sets.attention_common import (
     NO_SCORE,
     Shape,
@@ -17,7 +18,6 @@ from hopgt.kernels.sets.attention_common import (
     softmax_shift,
 )
 from hopgt.kernels.sets.attention_pieces import PIECE, Pieces, find_pieces, merge_softmaxes
-from hopgt.kernels.launch import ceil_div, kernel, launch, power_of_2
 from hopgt.sets import Sets
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from hopgt.kernels.launch import ceil_div, kernel, launch
 from hopgt.kernels.sets.attention_common import (
     exp,
     leaky,
@@ -26,7 +27,6 @@ from hopgt.kernels.sets.attention_lists import (
     store_rows,
 )
 from hopgt.kernels.sets.attention_pieces import find_pieces, merge_sums
-from hopgt.kernels.launch import ceil_div, kernel, launch
 from hopgt.sets import Sets
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hopgt.kernels.sets.attention_common import NO_SCORE, exp, is_bitmap, softmax_shift
 from hopgt.kernels.launch import ceil_div, kernel, launch
+from hopgt.kernels.sets.attention_common import NO_SCORE, exp, is_bitmap, softmax_shift
 
 if TYPE_CHECKING:
     from hopgt.sets import Sets

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hopgt.kernels.sets.attention_common import leaky
 from hopgt.kernels.launch import ceil_div, kernel, launch
+from hopgt.kernels.sets.attention_common import leaky
 
 TILE = tl.constexpr(64)  # A word of a bitmap, and the height of Hopper's matrix instruction.
 SPAN = tl.constexpr(32)  # The tile's other side. At 64, the products' operands spill.

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hopgt.kernels.launch import ceil_div, kernel, launch
 from hopgt.kernels.sets.attention_bitmaps import (
     Sizes,
     any_bit,
@@ -24,7 +25,13 @@ from hopgt.kernels.sets.attention_bitmaps import (
     next_type,
     words_of_any_hop,
 )
-from hopgt.kernels.sets.attention_common import FIRST_BITMAP_HOP, NO_SCORE, Shape, exp, softmax_shift
+from hopgt.kernels.sets.attention_common import (
+    FIRST_BITMAP_HOP,
+    NO_SCORE,
+    Shape,
+    exp,
+    softmax_shift,
+)
 from hopgt.kernels.sets.attention_pieces import merge_softmaxes
 from hopgt.kernels.sets.attention_products import Block, load_block, weighted_sums
 from hopgt.kernels.sets.attention_scores import (
@@ -35,7 +42,6 @@ from hopgt.kernels.sets.attention_scores import (
     pack,
     tile_scores,
 )
-from hopgt.kernels.launch import ceil_div, kernel, launch
 
 if TYPE_CHECKING:
     from hopgt.ops.sets.set_attention import Problem

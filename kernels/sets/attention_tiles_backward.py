@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hopgt.kernels.launch import ceil_div, kernel, launch
 from hopgt.kernels.sets.attention_bitmaps import (
     Sizes,
     any_bit,
@@ -39,7 +40,6 @@ from hopgt.kernels.sets.attention_tiles import (
     tile_operands,
     tile_options,
 )
-from hopgt.kernels.launch import ceil_div, kernel, launch
 
 if TYPE_CHECKING:
     from hopgt.ops.sets.set_attention import Problem

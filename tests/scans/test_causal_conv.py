@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import hopgt
 from hopgt.checks import FLOAT_DTYPES
-from tests.scans.scan_cases import assert_matches_reference, channels_last, leaves, offsets
+from tests.scans.scan_cases import assert_matches_reference, channels_last, offsets
 from tests.support import assert_close
 
 
@@ -53,12 +53,6 @@ def test_packed_sequences(float_device, threads, reverse):
     arguments = conv_inputs(1, 5, sum(lengths), 4)
     arguments |= {"x": channels_last(arguments["x"]), "cu_seqlens": offsets(lengths)}
     assert_matches_reference(arguments | {"reverse": reverse}, float_device, "causal_conv")
-
-
-def test_opcheck():
-    x, weight, bias = leaves(conv_inputs(1, 3, 5, 2), "cpu").values()
-    arguments = x, weight, bias, offsets([2, 3]), True, "native"
-    torch.library.opcheck(torch.ops.hopgt.causal_conv, arguments)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """The scan's kernels against the reference."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -219,3 +222,50 @@ def test_half_types_round_as_torch_does(instruction_set, dtype):
     expected = (u.float() * D[:, None]).to(dtype)
     tiny = torch.finfo(torch.float32).tiny
     torch.testing.assert_close(y, expected, rtol=0, atol=tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("first", [0, 1e-30])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_growth_past_the_range_of_floats_leaves_a_small_state_finite(
+    float_device, threads, first, reverse
+):
+    """Over the first half the state grows by e¹⁰⁰, and it is cut into spans there."""
+    length = (
+        256
+        if float_device.type == "cpu" and hopgt.backend_for("selective_scan", "cpu") == "triton"
+        else 20_000
+    )
+    ones = torch.ones(1, 1, length, device=float_device)
+    u, delta = torch.zeros_like(ones), torch.zeros_like(ones)
+    u[..., 0], delta[..., 0] = first, 1
+    delta[..., length // 2 : length // 2 + 20] = 5
+    u, delta = (x.flip(2) if reverse else x for x in (u, delta))
+    y = hopgt.selective_scan(u, delta, ones[0, :, :1], ones, ones, reverse=reverse)
+    assert float(y[0, 0, 0 if reverse else -1]) == pytest.approx(first * math.exp(100), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "route"),
+    [
+        ((1, 1, 9000), "split time"),
+        ((1, 96, 500), "split channels"),
+        ((90, 1, 100), "split sequences"),
+    ],
+)
+@pytest.mark.parametrize("threads", [3], indirect=True)
+def test_how_threads_share_a_scan(threads, routes, sizes, route):
+    assert_matches_reference(scan_inputs(*sizes, 4), "cpu")
+    assert routes() == {route}
+
+
+def test_backward_sees_the_offsets_that_forward_did():
+    bounds, u = np.array([0, 20, 64]), torch.randn(1, 8, 64, requires_grad=True)
+    A, B, weight = -torch.rand(8, 4), torch.randn(1, 4, 64), torch.randn(8, 3)
+
+    def loss():
+        x = hopgt.ops.causal_conv(u, weight, cu_seqlens=torch.from_numpy(bounds))
+        return hopgt.selective_scan(x, x.abs(), A, B, B, cu_seqlens=torch.from_numpy(bounds)).sum()
+
+    expected, pending = torch.autograd.grad(loss(), u), loss()
+    bounds[:] = 0, 5, 30
+    torch.testing.assert_close(torch.autograd.grad(pending, u), expected, rtol=0, atol=0)

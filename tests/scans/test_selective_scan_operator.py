@@ -16,7 +16,7 @@ def test_opcheck(sizes):
     arguments = leaves(scan_inputs(forms=(2, "constant"), **sizes), "cpu")
     tensors = [arguments.get(name) for name in (*ScanTensors._fields, "cu_seqlens")]
     torch.library.opcheck(
-        torch.ops.hopgt.selective_scan, (*tensors, True, False, True, True, "native")
+        torch.ops.hopgt.selective_scan, (*tensors, True, False, True, "native", True)
     )
 
 

@@ -137,7 +137,7 @@ def cliques_among_molecules():
     return torch.cat([edge_index, 100 + graphs.random_edges(50, 1500)], 1)
 
 
-# See `PatchSearch`. The last two do not fit patches everywhere, or at all.
+# See `SubgraphSearch`. The last two do not fit subgraphs everywhere, or at all.
 LOCAL_GRAPHS = {
     "grid": lambda: (graphs.grid(17), 3),
     "shuffled grid": lambda: (torch.randperm(400)[graphs.grid(20)], 2),
@@ -149,13 +149,23 @@ LOCAL_GRAPHS = {
 
 @pytest.mark.parametrize("max_per_hop", [None, 3])
 @pytest.mark.parametrize("name", LOCAL_GRAPHS)
-def test_targets_searched_in_patches(instruction_set, name, max_per_hop):
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_targets_searched_in_subgraphs(instruction_set, threads, routes, name, max_per_hop):
     assert_equals_reference("cpu", *LOCAL_GRAPHS[name](), max_per_hop=max_per_hop)
+    assert ("together" if name in ("a dense part", "a long path") else "subgraphs") in routes()
+
+
+@pytest.mark.parametrize(("route", "num_targets"), [("alone", 3), ("together", 2000)])
+def test_few_targets_go_alone_and_overlapping_ones_together(routes, route, num_targets):
+    edge_index, targets = graphs.random_edges(6000, 40_000), torch.arange(num_targets)
+    hops = hop_partition(edge_index, 4, targets=targets)
+    assert routes() == {route}
+    assert_same_hops(hops[:3], hopgt.reference.hop_partition(edge_index, 4, targets=targets[:3]))
 
 
 @pytest.mark.slow
-def test_patches_that_are_too_many_to_keep():
-    """A ring's sets are known, and its repeated edges make each patch large."""
+def test_subgraphs_that_are_too_many_to_keep():
+    """A ring's sets are known, and its repeated edges make each subgraph large."""
     node, targets = torch.arange(300), torch.arange(64).repeat(1500)
     hops = hop_partition(torch.stack([(node + 1) % 300, node]).repeat(1, 600), 2, targets=targets)
     for hop in range(3):
@@ -176,10 +186,7 @@ def test_one_hop_with_repeats_loops_and_rows_of_every_length(instruction_set, ma
     spare_nodes=st.sampled_from([None, 0, 3]),
     typed=st.sampled_from(["", "", "nodes", "edges", "nodes and edges"]),
 )
-def test_the_shortcut_for_small_graphs(
-    instruction_set, monkeypatch, num_nodes, sizes, num_targets, spare_nodes, typed
-):
-    monkeypatch.setattr(sys.modules["hopgt.ops.searches.hop_partition"], "_CpuSearch", None)
+def test_small_graphs(instruction_set, num_nodes, sizes, num_targets, spare_nodes, typed):
     num_edges, num_hops = sizes
     torch.manual_seed(num_edges)
     edge_index = graphs.random_edges(num_nodes, num_edges)
@@ -317,7 +324,9 @@ def test_a_partition_of_terabytes_is_refused_but_its_sample_is_not():
 
 def test_the_threads_workspaces_fit_in_memory(monkeypatch, threads):
     """However small the result, each thread may need 250 bytes a node."""
-    monkeypatch.setattr(sys.modules["hopgt.ops.searches.hop_partition"], "memory_limit", lambda _: 10**6)
+    monkeypatch.setattr(
+        sys.modules["hopgt.ops.searches.hop_partition"], "memory_limit", lambda _: 10**6
+    )
     kernels = Mock(wraps=hopgt._native.cpu)
     monkeypatch.setattr(hopgt._native, "cpu", kernels)
     hop_partition(graphs.random_edges(1000, 4000), 2, num_nodes=1000, max_per_hop=2)

@@ -107,3 +107,11 @@ def test_later_changes_to_the_arguments_do_not_reach_it():
     targets += 5
     node_type += 5
     assert hops.targets.tolist() == hops.node_type.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("members", [(3, 2, 3), (1, 2, 2)])
+def test_a_stored_set_with_a_changed_member_is_refused(members):
+    hops = hop_partition(torch.tensor([[1, 2, 3], [0, 0, 0]]), 1, targets=torch.tensor([0]))
+    hops._members[1:] = torch.tensor(members)
+    with pytest.raises(ValueError, match="repeats a member"):
+        pickle.loads(pickle.dumps(hops))

@@ -1,7 +1,5 @@
 """The contract of `knn` and `knn_graph`, on every kernel."""
 
-import sys
-
 import pytest
 import torch
 from hypothesis import given
@@ -154,8 +152,7 @@ def test_strides(search_device):
         assert_exact("knn_graph", search_device, x, k, (torch.arange(140) // 90)[::2])
 
 
-def test_usual_calls_need_no_plan_in_python(instruction_set, monkeypatch):
-    monkeypatch.delattr(sys.modules["hopgt.ops.searches.knn"], "plan_search")
+def test_parameters_slices_vectors_and_other_dtypes(instruction_set):
     x, batch = torch.randn(70, 9), torch.arange(70) // 30
     for rows in torch.nn.Parameter(x), x[:, 2:5], x.T.contiguous().T, x[:, 0], x.half(), x.double():
         assert_exact("knn", "cpu", rows, rows[:2], 3)

@@ -11,11 +11,18 @@ import torch
 
 import hopgt
 from hopgt.data import read_tables
+from hopgt.ops import gpu
 from tests.searches.knn_cases import CLOUDS, assert_exact
 from tests.support import ROOT, real_graph
 
-# Points and width.
-ROUTES = {"tree": (1100, 2), "half the tiles": (3100, 6), "wide": (400, 1000), "words": (700, 90)}
+# Points and width of a self-search. A hard cloud may make a route hand over to another.
+ROUTES = {
+    "tree": (1100, 2),
+    "half the blocks": (3100, 6),
+    "half a block": (400, 1000),
+    "all blocks": (700, 90),
+}
+one_thread = pytest.mark.parametrize("threads", [1], indirect=True)  # Sharing blocks depends on it.
 
 
 @cache
@@ -35,21 +42,39 @@ def assert_sample_is_exact(x, queries, expected, cosine):
 
 
 @pytest.mark.parametrize("cloud", [name for name in CLOUDS if "float64" not in name])
-@pytest.mark.parametrize("route", ["tree", "half the tiles"])
-def test_hard_clouds(instruction_set, route, cloud):
+@pytest.mark.parametrize("route", ["tree", "half the blocks"])
+@one_thread
+def test_hard_clouds(instruction_set, threads, route, cloud):
     assert_sample_is_exact(*case(cloud, *ROUTES[route], False), False)
 
 
 # Points, queries and width. Features of float32 that are not too large or small take these routes.
 FLOAT_ROUTES = {
     "few points": (70, 150, 5),
-    "few points, wide": (33, 20, 130),
+    "few points, wide": (33, 100, 130),
     "few queries": (1500, 5, 19),
-    "one query": (1300, 1, 3),
+    "few queries, one": (1300, 1, 3),
     "few queries, along the rows": (1101, 7, 61),
-    "one query, along the rows": (70, 1, 37),
-    "rounded, then in float32": (140, 100, 133),
+    "few queries, one along the rows": (1070, 1, 37),
+    "all blocks, then in float32": (400, 100, 133),
 }
+
+
+@one_thread
+def test_each_shape_takes_the_route_that_it_is_named_for(instruction_set, threads, routes):
+    for route, shape in ROUTES.items():
+        hopgt.knn_graph(torch.randn(shape), 7, loop=True)
+        assert routes() == {route}
+    for route, (points, queries, width) in FLOAT_ROUTES.items():
+        hopgt.knn(torch.randn(points, width), torch.randn(queries, width), 6)
+        assert routes() == {route.split(",")[0]}, route
+
+
+@one_thread
+@pytest.mark.parametrize("cosine", [False, True])
+def test_streamed_points(instruction_set, threads, routes, cosine):
+    assert_exact("knn", "cpu", torch.randn(3100, 6), torch.randn(120, 6), 6, cosine=cosine)
+    assert routes() == {"streamed points"}
 
 
 @pytest.mark.parametrize("cosine", [False, True])
@@ -63,9 +88,10 @@ def test_hard_clouds_in_float32(instruction_set, route, cloud, cosine):
 
 @pytest.mark.parametrize("cosine", [False, True])
 @pytest.mark.parametrize("cloud", CLOUDS)
-def test_few_queries_in_float64(instruction_set, cloud, cosine):
+def test_few_queries_in_float64(instruction_set, routes, cloud, cosine):
     x, y = CLOUDS[cloud](303, 11).double().split([301, 2])
     assert_exact("knn", "cpu", x, y, 6, cosine=cosine)
+    assert cloud != "gaussian" or routes() == {"few queries"}
 
 
 @pytest.mark.parametrize("cosine", [False, True])
@@ -87,8 +113,9 @@ def test_one_query_in_more_points_than_a_cache_holds(instruction_set, dtype):
 
 @pytest.mark.parametrize("cosine", [False, True])
 @pytest.mark.parametrize("cloud", CLOUDS)
-def test_a_small_self_search_of_wide_rows(instruction_set, cloud, cosine):
+def test_a_small_self_search_of_wide_rows(instruction_set, routes, cloud, cosine):
     assert_exact("knn_graph", "cpu", CLOUDS[cloud](105, 450), 9, cosine=cosine)
+    assert cloud != "gaussian" or routes() == {"half a block"}
 
 
 @pytest.mark.parametrize("loop", [False, True])
@@ -110,10 +137,11 @@ def test_orders_that_float32_would_get_wrong(instruction_set, exponent, route, c
 
 @pytest.mark.parametrize("cosine", [False, True])
 @pytest.mark.parametrize(("points", "queries"), [(40_000, 2), (15_000, 30), (90, 3000)])
-def test_few_queries_or_few_points_on_several_threads(threads, points, queries, cosine):
+def test_few_queries_or_few_points_on_several_threads(threads, routes, points, queries, cosine):
     x, y = CLOUDS["grid"](points, 16), torch.randn(queries, 16)
     assert_exact("knn", "cpu", x, y, 9, cosine=cosine)
     assert_exact("knn", "cpu", x[:, :7], y[:, :7], torch.randint(40, [queries]), cosine=cosine)
+    assert routes() == {"few queries" if queries < points else "few points"}
 
 
 @pytest.mark.parametrize("cosine", [False, True])
@@ -147,7 +175,8 @@ def test_sorted_batches_with_graphs_that_one_side_lacks(instruction_set):
 @pytest.mark.parametrize("cosine", [False, True])
 @pytest.mark.parametrize("cloud", CLOUDS)
 @pytest.mark.parametrize("route", ROUTES)
-def test_routes_agree_on_every_query(route, cloud, cosine):
+@one_thread
+def test_routes_agree_on_every_query(threads, route, cloud, cosine):
     x, queries, expected = case(cloud, *ROUTES[route], cosine)
     found = assert_sample_is_exact(x, queries, expected, cosine)
     assert torch.equal(hopgt.knn(x, x[queries], 7, cosine=cosine)[1].view(-1, 7), expected)
@@ -231,27 +260,37 @@ def test_ties_do_not_make_memory_quadratic():
 
 def mirrored_pairs(pairs, width):
     """Rows (p, q) and (q, p), and whether an FMA would put some (q, p) nearer to the origin."""
-    first = torch.rand(pairs, 2, dtype=torch.float64)
+    first = torch.rand(600, 2, dtype=torch.float64)
 
     def fused(p, q):
         return float(Fraction(p * p) + Fraction(q) ** 2)
 
-    assert any(fused(q, p) < fused(p, q) for p, q in first[:20].tolist())
+    swaps = torch.tensor([fused(q, p) < fused(p, q) for p, q in first.tolist()])
+    assert swaps.any()
+    first = first[swaps.argsort(descending=True)[:pairs]]
     rows = torch.stack([first, first.flip(1)], dim=1).view(-1, 2)
     return torch.nn.functional.pad(rows, (0, width - 2))
 
 
 @pytest.mark.parametrize(
-    ("queries", "width"),
-    [(1, 2), (1, 16), (8, 16), (512, 2), (8, 64)],
-    ids=["direct, narrow", "direct", "filtered", "tree", "sparse"],
+    ("pairs", "queries", "width", "route"),
+    [
+        (12, 9, 2, "direct"),
+        (12, 9, 16, "direct"),
+        (600, 1, 2, "few queries"),
+        (600, 1, 16, "few queries"),
+        (600, 9, 16, "all blocks"),
+        (600, 512, 2, "tree"),
+        (600, 70, 256, "sparse"),
+    ],
 )
-def test_no_product_is_fused(search_device, queries, width):
-    x = mirrored_pairs(600, width).to(search_device)
+def test_no_product_is_fused(search_device, routes, pairs, queries, width, route):
+    x = mirrored_pairs(pairs, width).to(search_device)
     k = torch.ones(queries, dtype=torch.int64, device=search_device)
-    k[0] = 200
-    pairs = hopgt.knn(x, x.new_zeros(queries, width), k)[1, :200].view(-1, 2)
-    assert torch.equal(pairs[:, 0] + 1, pairs[:, 1])
+    k[0] = count = min(200, 2 * pairs)
+    found = hopgt.knn(x, x.new_zeros(queries, width), k)[1, :count].view(-1, 2)
+    assert torch.equal(found[:, 0] + 1, found[:, 1])
+    assert routes() == (set() if gpu.runs_on(search_device) else {route})
 
 
 @pytest.mark.slow

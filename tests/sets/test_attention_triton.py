@@ -8,7 +8,12 @@ import torch
 
 import hopgt
 from tests.sets import test_edge_attention, test_hop_attention
-from tests.sets.attention_cases import assert_equals_reference, interpreted, make_inputs, with_gradients
+from tests.sets.attention_cases import (
+    assert_equals_reference,
+    interpreted,
+    make_inputs,
+    with_gradients,
+)
 from tests.support import ROOT, assert_close, relative_error
 from tests.triton_compiler import ARCHITECTURES, assert_fits, compile_launches, triton
 
@@ -146,8 +151,10 @@ def test_no_argument_is_forced_into_32_bits():
     """The interpreter ignores annotations, and would not notice a stride of 2³¹ being cut."""
     functions = [
         function
-        for path in (ROOT / "kernels").glob("*.py")
-        for function in vars(import_module(f"hopgt.kernels.{path.stem}")).values()
+        for path in (ROOT / "kernels").glob("*/*.py")
+        for function in vars(
+            import_module(f"hopgt.kernels.{path.parent.name}.{path.stem}")
+        ).values()
         if isinstance(function, triton.KernelInterface)
     ]
     assert functions

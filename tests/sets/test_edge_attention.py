@@ -135,13 +135,6 @@ def test_gradcheck(float_device):
     assert torch.autograd.gradcheck(attend, leaves, fast_mode=True)
 
 
-def test_opcheck():
-    _, graph = make_case()
-    arguments = (*graph.values(), 11, 17, 3, True, True, "native")
-    results = torch.library.opcheck(torch.ops.hopgt.in_edges.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
-
-
 def test_compiles():
     inputs, graph = make_case()
     compiled = torch.compile(edge_attention, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -168,3 +161,43 @@ def test_bad_arguments(name, change, error, names):
     arguments = {**inputs, **graph}
     with pytest.raises(error, match=names):
         edge_attention(**{**arguments, name: change(arguments.get(name))})
+
+
+@pytest.mark.parametrize("slope", [0, 0.2, 2])
+@pytest.mark.parametrize("infinity", [-torch.inf, torch.inf])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_infinite_key_gives_what_the_reference_does(float_device, sign, infinity, slope):
+    k, v = torch.tensor([infinity, 1.0]).view(2, 1, 1), torch.tensor([3.0, 5.0]).view(2, 1, 1)
+    arguments = (
+        torch.zeros(1, 1, 1),
+        k,
+        v,
+        torch.full((1, 1), float(sign)),
+        torch.tensor([[0, 1], [0, 0]]),
+    )
+    actual = edge_attention(*(x.to(float_device) for x in arguments), negative_slope=slope)
+    expected = reference.edge_attention(*arguments, negative_slope=slope)
+    torch.testing.assert_close(actual.cpu(), expected, equal_nan=True)
+
+
+def test_the_gradient_of_q_over_one_large_set(instruction_set):
+    """The documented bound: 1e-5, or 3e-7 √members · |mean| / deviation of the values."""
+    members = 100_000
+    q, k, att = (
+        torch.randint(-8, 9, (1, 1, 16)) / 8,
+        torch.randint(-8, 9, (members, 1, 16)) / 8,
+        torch.randn(1, 16),
+    )
+    v, edge_index = torch.rand(members, 1, 16), torch.arange(members) * torch.tensor([[1], [0]])
+    for values in v, v - 0.5:
+        grads = []
+        for attend, dtype in (
+            (edge_attention, torch.float32),
+            (reference.edge_attention, torch.float64),
+        ):
+            leaf = q.to(dtype).requires_grad_()
+            z = attend(leaf, k.to(dtype), values.to(dtype), att.to(dtype), edge_index)
+            grads += torch.autograd.grad(z.sum(), leaf)
+        assert_close(
+            *grads, max(1e-5, 3e-7 * members**0.5 * float(values.mean().abs() / values.std()))
+        )

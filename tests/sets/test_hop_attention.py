@@ -7,7 +7,12 @@ import hopgt
 from hopgt import hop_attention, hop_partition
 from hopgt.checks import FLOAT_DTYPES
 from tests import graphs
-from tests.sets.attention_cases import assert_equals_reference, interpreted, make_inputs, with_gradients
+from tests.sets.attention_cases import (
+    assert_equals_reference,
+    interpreted,
+    make_inputs,
+    with_gradients,
+)
 from tests.support import assert_close, relative_error
 
 
@@ -112,7 +117,7 @@ def make_blocks(shape, types=2, relations=4):
 
 @pytest.mark.parametrize("shape", [(1, 64, 64), (3, 7, 31), (2, 115, 2), (2, 1, 1), (1, 48, 24)])
 @pytest.mark.parametrize("change", ["none", "dropout", "slope", "large q", "NaN in v", "no tables"])
-def test_dense_blocks(instruction_set, shape, change):
+def test_dense_blocks(instruction_set, routes, shape, change):
     inputs, hops = make_blocks(shape, 0, 0) if change == "no tables" else make_blocks(shape)
     if change == "large q":
         inputs["q"][::3] -= 1000
@@ -123,14 +128,31 @@ def test_dense_blocks(instruction_set, shape, change):
     else:
         options = {"dropout": {"dropout": 0.3}, "slope": {"negative_slope": 0.2}}.get(change, {})
         assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, **options)
+    assert routes() >= {"full rows", "thin rows"}
 
 
 @pytest.mark.parametrize(("nodes", "rows"), [(64, 64), (700, 600), (2100, 9)])
-def test_long_lists_of_hop_one_join_blocks(threads, nodes, rows):
+def test_long_lists_of_hop_one_join_blocks(threads, routes, nodes, rows):
     inputs, hops = make_case(nodes, rows, 1 + (rows == 9), nodes / 4, (2, 20, 12), 0, 0)
     assert (hops.counts[:, 1] > nodes // 16).sum() > rows // 2
     options = {"dropout": 0.2, "negative_slope": 0.2}
     assert_equals_reference("hop_attention", inputs, "cpu", hops=hops, **options)
+    assert routes() & {"full rows", "thin rows"}
+
+
+@pytest.mark.parametrize(
+    ("size", "route"),
+    [
+        ({"nodes": 30_000, "rows": 300, "degree": 3, "hops": 3}, "split rows"),
+        ({"nodes": 700, "rows": 600, "degree": 5}, "split rows, with copies"),
+        ({"nodes": 4000, "rows": 40, "degree": 14, "hops": 4}, "split columns"),
+    ],
+)
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_how_threads_share_the_pairs(threads, routes, size, route):
+    inputs, hops = make_case(shape=(2, 16, 16), **size)
+    assert_equals_reference("hop_attention", inputs, "cpu", hops=hops)
+    assert route in routes()
 
 
 @pytest.mark.parametrize("name", ["upstream", "q", "k", "v", "att"])
@@ -282,16 +304,6 @@ def test_gradcheck(float_device):
 
     leaves = [x.to(float_device).requires_grad_() for x in inputs.values()]
     assert torch.autograd.gradcheck(attend, leaves, fast_mode=True)
-
-
-def test_opcheck():
-    inputs, hops = make_case()
-    leaves = [x.float().requires_grad_() for x in inputs.values()]
-    edge_starts = hopgt.sets.offsets(hops.counts[:, 1])
-    labels = hops.node_type[hops.targets], hops.node_type, edge_starts, hops.edge_type, None
-    arguments = (*leaves, None, *hops._sets, *labels, torch.tensor([5]), 0.2, 0.1, "native")
-    results = torch.library.opcheck(torch.ops.hopgt.set_attention.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
 
 
 def test_compiles_once_for_all_graph_sizes():

@@ -18,7 +18,7 @@ def results(function, qkv, tokens, heads):
 
 def assert_equals_reference(qkv, tokens, heads, tolerance):
     actual = results(token_attention, qkv, tokens, heads)
-    assert ("TokenAttention" in actual[0].grad_fn.name()) == (tokens <= 16)
+    assert ("token_attention" in actual[0].grad_fn.name()) == (tokens <= 16)
     expected = results(by_reference, qkv.detach().double(), tokens, heads)
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, tolerance)

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/simd/chunks.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
+#include "cpu/simd/chunks.h"
+#include "cpu/simd/processor.h"
 
 namespace hopgt {
 namespace {
@@ -42,13 +43,7 @@ template <class V, int N>
 
 }  // namespace
 
-bool matmul_beats_mkl() {
-#ifdef __AVX512F__
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
+bool matmul_beats_mkl() { return simd::kBytes == 64 && simd::is_amd(); }
 
 void matmul(View a, View b, View bias, View out, int threads) {
   const int64_t rows = a.shape[0], depth = a.shape[1], width = b.shape[1];

@@ -4,40 +4,13 @@
 
 #include <vector>
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/partial.h"
 #include "view.h"
 
 // For a lambda whose loops need all the registers.
 #define HOPGT_APART __attribute__((noinline))
 
 namespace hopgt {
-
-// The first `count` lanes, and zeros.
-template <class V>
-HOPGT_INLINE V load_part(const simd::Scalar<V>* from, int64_t count) {
-#ifdef __AVX512F__
-  if constexpr (std::is_same_v<V, simd::Vec<float, 16>>)
-    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
-#endif
-#ifdef __AVX2__
-  if constexpr (std::is_same_v<V, simd::Vec<float, 8>>) {
-    const auto lanes = simd::iota<simd::Vec<int32_t, 8>>() < static_cast<int32_t>(count);
-    return _mm256_maskload_ps(from, (__m256i)lanes);
-  }
-#endif
-  V value = {};
-  std::memcpy(&value, from, count * sizeof(*from));
-  return value;
-}
-
-template <class V>
-HOPGT_INLINE void store_part(simd::Scalar<V>* to, V value, int64_t count) {
-#ifdef __AVX512F__
-  if constexpr (std::is_same_v<V, simd::Vec<float, 16>>)
-    return _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
-#endif
-  std::memcpy(to, &value, count * sizeof(*to));
-}
 
 // `N` consecutive vectors of type `V`, held in registers.
 template <class V, int N>
@@ -61,13 +34,13 @@ struct Chunk {
     Chunk chunk;
     for (int i = 0; i < N - 1; ++i) chunk[i] = load(from, i);
     from += kWidth - kStep, count -= kWidth - kStep;
-    chunk[N - 1] = count == kStep ? load(from, 0) : load_part<V>(from, count);
+    chunk[N - 1] = count == kStep ? load(from, 0) : simd::load_first<V>(from, count);
     return chunk;
   }
   HOPGT_INLINE void store_first(T* to, int64_t count) const {
     for (int i = 0; i < N - 1; ++i) simd::store(to + i * kStep, vectors[i]);
     to += kWidth - kStep, count -= kWidth - kStep;
-    count == kStep ? simd::store(to, vectors[N - 1]) : store_part(to, vectors[N - 1], count);
+    count == kStep ? simd::store(to, vectors[N - 1]) : simd::store_first(to, count, vectors[N - 1]);
   }
   HOPGT_INLINE void add_to(T* to) const {
     for (int i = 0; i < N; ++i) add(to, i, vectors[i]);

@@ -8,7 +8,6 @@
 
 namespace hopgt::simd {
 
-using Ints = Vec<int32_t>;
 constexpr int kInts = kLanes<int32_t>;
 
 // Bit i says whether a[i] <= b[i]. `V` has float, double or int32_t.
@@ -73,6 +72,75 @@ HOPGT_INLINE int store_chosen(Scalar<V>* to, V values, unsigned bits) {
     count += bits >> lane & 1;
   }
   return count;
+#endif
+}
+
+inline constexpr auto kBitPositions = [] {
+  std::array<std::array<int32_t, 8>, 256> table{};
+  for (unsigned byte = 0; byte < 256; ++byte) {
+    for (unsigned bits = byte, count = 0; bits; bits &= bits - 1) {
+      table[byte][count++] = std::countr_zero(bits);
+    }
+  }
+  return table;
+}();
+
+// Writes the positions of the set bits, plus `first`, and may overhang them by a vector.
+HOPGT_INLINE int32_t* store_set_bits(uint64_t bits, int32_t first, int32_t* out) {
+  const int count = std::popcount(bits);
+  if (count <= 6) {
+    for (int i = 0; i < 6; ++i, bits &= bits - 1) out[i] = first + std::countr_zero(bits);
+    return out + count;
+  }
+#ifdef __AVX512F__
+  for (int bit = 0; bit < 64; bit += 16) {
+    const auto nodes = (__m512i)(iota<Vec<int32_t>>() + (first + bit));
+    const uint16_t mask = static_cast<uint16_t>(bits >> bit);
+    _mm512_storeu_si512(out, _mm512_mask_compress_epi32(nodes, mask, nodes));
+    out += std::popcount(mask);
+  }
+#else
+  for (int bit = 0; bit < 64; bit += 8) {
+    const uint8_t byte = static_cast<uint8_t>(bits >> bit);
+    store(out, load<Vec<int32_t, 8>>(kBitPositions[byte].data()) + (first + bit));
+    out += std::popcount(byte);
+  }
+#endif
+  return out;
+}
+
+// Adds `value` to both sums where a > b.
+// One sum goes to the add units and one to the FMA units, since AMD's compare on the former.
+template <class V>
+HOPGT_INLINE void add_where_greater(V a, V b, V value, V& first, V& second) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64) {
+    const __mmask16 where = _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+    first = _mm512_mask3_fmadd_ps(value, splat<V>(1), first, where);
+    second = _mm512_mask_add_ps(second, where, second, value);
+    return;
+  }
+#endif
+  const V gated = a > b ? value : V{};
+  second += gated;
+#ifdef __FMA__
+  if constexpr (sizeof(V) == 32) {
+    first = _mm256_fmadd_ps(gated, splat<V>(1), first);
+    return;
+  }
+#endif
+  first += gated;
+}
+
+// Lane i is the lane of `table` that lane i of `places` names, modulo the number of lanes.
+HOPGT_INLINE Vec<uint32_t> permute(Vec<uint32_t> table, Vec<uint32_t> places) {
+#if defined(__AVX512F__)
+  return (Vec<uint32_t>)_mm512_maskz_permutexvar_epi32(0xFFFF, (__m512i)places, (__m512i)table);
+#elif defined(__AVX2__)
+  return (Vec<uint32_t>)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)places);
+#else
+  for (int lane = 0; lane < kInts; ++lane) places[lane] = table[places[lane] % kInts];
+  return places;
 #endif
 }
 

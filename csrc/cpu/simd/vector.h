@@ -50,6 +50,8 @@ struct VecOf {
 template <class T, int Lanes = kLanes<T>>
 using Vec = typename VecOf<T, Lanes>::type;
 
+using Ints = Vec<int32_t>;
+
 template <class V>
 using Scalar = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 
@@ -85,8 +87,9 @@ HOPGT_INLINE V splat(Scalar<V> value) {
 // 0, 1, 2, ...
 template <class V>
 HOPGT_INLINE V iota() {
-  return []<int... I>(std::integer_sequence<int, I...>) { return V{static_cast<Scalar<V>>(I)...}; }
-  (std::make_integer_sequence<int, kSize<V>>{});
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return V{static_cast<Scalar<V>>(I)...};
+  }(std::make_integer_sequence<int, kSize<V>>{});
 }
 
 // Both give `b` where either is NaN, as the x86 instructions do.
@@ -135,8 +138,7 @@ HOPGT_INLINE auto half(V value) {
 #else
     return Vec<Scalar<V>, sizeof...(I)>{value[Index * kSize<V> / 2 + I]...};
 #endif
-  }
-  (std::make_integer_sequence<int, kSize<V> / 2>{});
+  }(std::make_integer_sequence<int, kSize<V> / 2>{});
 }
 
 // Combines the halves of `value` until `Lanes` are left.

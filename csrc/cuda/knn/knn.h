@@ -1,7 +1,7 @@
 // The launchers of the neighbour search. hopgt/ops/searches/knn_cuda.py says how they fit together.
 #pragma once
 
-#include "../../../knn.h"
+#include "../../knn.h"
 #include "cuda/device.h"
 
 namespace hopgt::cuda {

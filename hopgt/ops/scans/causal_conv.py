@@ -1,7 +1,8 @@
 """The convolution that precedes the scan in a Mamba block."""
 
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 from hopgt import _native, reference
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.ops.backend import backend_for
-from hopgt.ops.dispatch import differentiable, direct
-from hopgt.ops.scans.packing import check_offsets, count_sequences, kernel_offsets
+from hopgt.ops.registry import Differentiable, Tensors
+from hopgt.ops.scans.packing import checked_offsets, count_sequences, own_offsets
 
 
 def causal_conv(
@@ -22,8 +23,6 @@ def causal_conv(
     reverse: bool = False,
 ) -> Tensor:
     """`y_t = silu(bias + Σ_lag weight[:, −1 − lag] x_{t − lag})`, within each sequence.
-
-    It runs on the back end of `selective_scan`.
 
     Args:
         x: `[b, d, L]`, with any strides.
@@ -43,76 +42,58 @@ def causal_conv(
     if bias is not None:
         checks.floats("bias", bias, [x.shape[1]], like=x)
     count_sequences(checks, cu_seqlens, x.shape[0])
-    backend = backend_for("selective_scan", x.device)
-    if backend == "reference":
-        check_offsets("causal_conv", cu_seqlens, x.shape[2])
-        return reference.causal_conv(x, weight, bias, cu_seqlens=cu_seqlens, reverse=reverse)
-    return _forward(x, weight, bias, kernel_offsets(cu_seqlens), bool(reverse), backend)
+    backend = backend_for("causal_conv", x.device)
+    arguments = _Arguments(x, weight, bias, own_offsets(cu_seqlens), bool(reverse), backend)
+    return (_reference if backend == "reference" else _operator)(arguments)[0]
 
 
-@torch.library.custom_op("hopgt::causal_conv", mutates_args=())
-def _forward_operator(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    cu_seqlens: Tensor | None,
-    reverse: bool,
-    backend: str,
-) -> Tensor:
-    check_offsets("causal_conv", cu_seqlens, x.shape[2])
-    y = torch.empty_like(x)
-    if x.numel():
-        arguments = (x, weight, bias, cu_seqlens, reverse, y)
-        if backend == "triton":
-            import_module("hopgt.kernels.scans.causal_conv").forward(*arguments)
-        else:
-            _native.cpu.causal_conv_forward(*arguments, torch.get_num_threads())
-    return y
+class _Arguments(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    cu_seqlens: Tensor | None
+    reverse: bool
+    backend: str
+
+    def offsets(self) -> Tensor | None:
+        return checked_offsets("causal_conv", self.cu_seqlens, self.x.shape[2])
 
 
-@_forward_operator.register_fake
-def _(x: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(x)
+def _reference(a: _Arguments) -> Tensors:
+    return [reference.causal_conv(a.x, a.weight, a.bias, cu_seqlens=a.offsets(), reverse=a.reverse)]
 
 
-def _new_gradients(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of the parameters are at least float32, since autograd narrows them as needed."""
-    dtype = accumulation_dtype(x.dtype)
-    grad_weight = x.new_zeros(weight.shape, dtype=dtype)
-    return torch.empty_like(x), grad_weight, x.new_zeros(x.shape[1], dtype=dtype)
+def _launch(direction: str, a: _Arguments, *tensors: Tensor) -> None:
+    arguments = a.x, a.weight, a.bias, a.offsets(), a.reverse, *tensors
+    if a.x.numel() and a.backend == "triton":
+        getattr(import_module("hopgt.kernels.scans.causal_conv"), direction)(*arguments)
+    elif a.x.numel():
+        getattr(_native.cpu, f"causal_conv_{direction}")(*arguments, torch.get_num_threads())
 
 
-@torch.library.custom_op("hopgt::causal_conv_backward", mutates_args=())
-def _backward_operator(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    cu_seqlens: Tensor | None,
-    reverse: bool,
-    grad_y: Tensor,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    grads = _new_gradients(x, weight)
-    if x.numel():
-        arguments = (x, weight, bias, cu_seqlens, reverse, grad_y, *grads)
-        if backend == "triton":
-            import_module("hopgt.kernels.scans.causal_conv").backward(*arguments)
-        else:
-            _native.cpu.causal_conv_backward(*arguments, torch.get_num_threads())
-    return grads
+def _forward(a: _Arguments, training: bool) -> Tensors:
+    y = torch.empty_like(a.x)
+    _launch("forward", a, y)
+    return [y]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.reverse, ctx.backend = inputs
-    ctx.save_for_backward(*tensors)
+def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[bool]) -> Tensors:
+    grad_x, dtype = torch.empty_like(a.x), accumulation_dtype(a.x.dtype)
+    grad_weight = a.x.new_zeros(a.weight.shape, dtype=dtype)
+    grad_bias = a.x.new_zeros(a.x.shape[1], dtype=dtype)
+    _launch("backward", a, upstream[0], grad_x, grad_weight, grad_bias)
+    grad_weight = torch.empty_like(a.weight).copy_(grad_weight)
+    return grad_x, grad_weight, None if a.bias is None else grad_bias.to(a.bias.dtype)
 
 
-def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, bias, cu_seqlens = ctx.saved_tensors
-    *grads, grad_bias = _backward(x, weight, bias, cu_seqlens, ctx.reverse, grad_y, ctx.backend)
-    return *grads, None if bias is None else grad_bias, None, None, None
-
-
-_backward_operator.register_fake(_new_gradients)
-_forward = differentiable(_forward_operator, _save, _differentiate)
-_backward = direct(_backward_operator)
+_operator = Differentiable(
+    "causal_conv",
+    _Arguments,
+    inputs=3,
+    kernel=_forward,
+    fake=lambda a, training: [torch.empty_like(a.x)],
+    reference=_reference,
+    backward=_backward,
+    fake_gradient=torch.empty_like,
+    flops=lambda a: 2 * a.x.numel() * a.weight.shape[1],
+)

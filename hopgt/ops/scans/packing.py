@@ -18,9 +18,10 @@ def count_sequences(checks: Checks, cu_seqlens: Tensor | None, batch: int) -> in
     return cu_seqlens.shape[0] - 1
 
 
-def check_offsets(operator_name: str, cu_seqlens: Tensor | None, length: int) -> None:
+def checked_offsets(operator_name: str, cu_seqlens: Tensor | None, length: int) -> Tensor | None:
+    """Checks the values, and gives them as the kernels read them."""
     if cu_seqlens is None:
-        return
+        return None
     falls = cu_seqlens[1:] < cu_seqlens[:-1]
     first, last, any_fall = torch.stack([cu_seqlens[0], cu_seqlens[-1], falls.any()]).tolist()
     message = Checks(operator_name).message
@@ -31,7 +32,9 @@ def check_offsets(operator_name: str, cu_seqlens: Tensor | None, length: int) ->
         at = int(falls.nonzero()[0])
         actual = f"{cu_seqlens[at : at + 2].tolist()} at index {at}"
         raise ValueError(message("cu_seqlens", "never to decrease", actual))
+    return cu_seqlens.contiguous()
 
 
-def kernel_offsets(cu_seqlens: Tensor | None) -> Tensor | None:
-    return None if cu_seqlens is None else cu_seqlens.long().contiguous()
+def own_offsets(cu_seqlens: Tensor | None) -> Tensor | None:
+    """A copy, so that backward sees the offsets that forward did."""
+    return None if cu_seqlens is None else cu_seqlens.to(torch.int64, copy=True)

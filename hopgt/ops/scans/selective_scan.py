@@ -11,11 +11,13 @@ from torch import Tensor
 from hopgt import _native, reference
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.ops.backend import backend_for
-from hopgt.ops.dispatch import differentiable, direct
-from hopgt.ops.scans.packing import check_offsets, count_sequences, kernel_offsets
+from hopgt.ops.registry import Differentiable, Tensors
+from hopgt.ops.scans.packing import checked_offsets, count_sequences, own_offsets
 
 CHUNK = {"native": 32, "triton": 16}
 """Forward keeps a state every so many steps, and backward recomputes those in between."""
+
+_TRITON = "hopgt.kernels.scans.selective_scan"
 
 
 class ScanTensors(NamedTuple):
@@ -69,27 +71,12 @@ def selective_scan(
     inputs = ScanTensors(u, delta, A, B, C, D, z, delta_bias, initial_state)
     _check(inputs, cu_seqlens)
     backend = backend_for("selective_scan", u.device)
-    if backend == "reference":
-        check_offsets("selective_scan", cu_seqlens, u.shape[2])
-        return reference.selective_scan(
-            *inputs[:-1],
-            delta_softplus,
-            return_last_state,
-            initial_state=initial_state,
-            cu_seqlens=cu_seqlens,
-            reverse=reverse,
-        )
     B, C = _with_equal_groups(B, C)
-    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    y, last_state, _ = _forward(
-        *(u, delta, A, B, C, D, z, delta_bias, initial_state),
-        kernel_offsets(cu_seqlens),
-        bool(delta_softplus),
-        bool(reverse),
-        bool(return_last_state),
-        training,
-        backend,
+    options = bool(delta_softplus), bool(reverse), bool(return_last_state), backend
+    arguments = _Arguments(
+        u, delta, A, B, C, D, z, delta_bias, initial_state, own_offsets(cu_seqlens), *options
     )
+    y, last_state = (_reference if backend == "reference" else _operator)(arguments)
     return (y, last_state) if return_last_state else y
 
 
@@ -146,16 +133,49 @@ def _for_triton(tensors: Sequence[Any]) -> ScanTensors:
     return ScanTensors(u, delta, A, _grouped(B), _grouped(C), *others)
 
 
-def _new_outputs(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+class _Arguments(NamedTuple):
+    u: Tensor
+    delta: Tensor
+    A: Tensor
+    B: Tensor
+    C: Tensor
+    D: Tensor | None
+    z: Tensor | None
+    delta_bias: Tensor | None
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    softplus: bool
+    reverse: bool
+    keep_last: bool
+    backend: str
+
+    def inputs(self) -> tuple[Any, ...]:
+        return self[: len(ScanTensors._fields)]
+
+    def offsets(self) -> Tensor | None:
+        return checked_offsets("selective_scan", self.cu_seqlens, self.u.shape[2])
+
+
+def _reference(a: _Arguments) -> Tensors:
+    y, last_state = reference.selective_scan(
+        *(a.u, a.delta, a.A, a.B, a.C, a.D, a.z, a.delta_bias, a.softplus, True),
+        initial_state=a.initial_state,
+        cu_seqlens=a.offsets(),
+        reverse=a.reverse,
+    )
+    return y, last_state if a.keep_last else last_state[:0]
+
+
+def _new_outputs(a: _Arguments, training: bool) -> tuple[Tensor, Tensor, Tensor]:
     """`y`, the last states and the checkpoints. What is not wanted has no rows."""
-    u, _, A, *_, cu_seqlens, _, _, keep_last, training, backend = arguments
-    (batch, channels, length), states = u.shape, A.shape[1]
-    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    chunks = (batch * length + CHUNK[backend] - 1) // CHUNK[backend]
-    dtype = accumulation_dtype(u.dtype)
-    last_state = u.new_empty((sequences if keep_last else 0, channels, states), dtype=dtype)
-    checkpoints = u.new_empty((chunks if training else 0, states, channels), dtype=dtype)
-    return torch.empty_like(u), last_state, checkpoints
+    (batch, channels, length), states = a.u.shape, a.A.shape[1]
+    sequences = batch if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
+    # Never just one, or an exported program would hold only for lengths on one side of a chunk.
+    chunks = batch * length // CHUNK[a.backend] + 2
+    dtype = accumulation_dtype(a.u.dtype)
+    last_state = a.u.new_empty((sequences if a.keep_last else 0, channels, states), dtype=dtype)
+    checkpoints = a.u.new_empty((chunks if training else 0, states, channels), dtype=dtype)
+    return torch.empty_like(a.u), last_state, checkpoints
 
 
 def _pass_through(state: Tensor | None, result: Tensor, u: Tensor, packed: bool) -> None:
@@ -164,89 +184,47 @@ def _pass_through(state: Tensor | None, result: Tensor, u: Tensor, packed: bool)
         result.zero_() if state is None else result.copy_(state)
 
 
-_ARGUMENTS = (
-    "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-    "Tensor? delta_bias, Tensor? initial_state, Tensor? cu_seqlens, bool softplus, bool reverse"
-)
-_INPUTS = len(ScanTensors._fields)
-
-
-@torch.library.custom_op(
-    "hopgt::selective_scan",
-    mutates_args=(),
-    schema=f"({_ARGUMENTS}, bool keep_last, bool training, str backend)"
-    " -> (Tensor, Tensor, Tensor)",
-)
-def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    u, *_, initial_state = given = arguments[:_INPUTS]
-    cu_seqlens, softplus, reverse, keep_last, training, backend = arguments[_INPUTS:]
-    check_offsets("selective_scan", cu_seqlens, u.shape[2])
-    y, last_state, checkpoints = _new_outputs(*arguments)
-    _pass_through(initial_state, last_state, y, cu_seqlens is not None)
+def _forward(a: _Arguments, training: bool) -> Tensors:
+    offsets = a.offsets()
+    y, last_state, checkpoints = _new_outputs(a, training)
+    checkpoints[-2:] = 0  # The kernels may not reach these.
+    _pass_through(a.initial_state, last_state, y, offsets is not None)
     if y.numel():
-        wanted = (y, last_state if keep_last else None, checkpoints if training else None)
-        rest = (cu_seqlens, softplus, reverse, *wanted)
-        if backend == "triton":
-            import_module("hopgt.kernels.scans.selective_scan").forward(_for_triton(given), *rest)
+        wanted = y, last_state if a.keep_last else None, checkpoints if training else None
+        rest = offsets, a.softplus, a.reverse, *wanted
+        if a.backend == "triton":
+            import_module(_TRITON).forward(_for_triton(a.inputs()), *rest)
         else:
-            _native.cpu.selective_scan_forward(given, *rest, torch.get_num_threads())
+            _native.cpu.selective_scan_forward(a.inputs(), *rest, torch.get_num_threads())
     return y, last_state, checkpoints
 
 
-@torch.library.custom_op(
-    "hopgt::selective_scan_backward",
-    mutates_args=(),
-    schema=f"({_ARGUMENTS}, Tensor grad_y, Tensor? grad_last_state, Tensor checkpoints, "
-    "str backend) -> Tensor[]",
-)
-def _backward_operator(*arguments: Any) -> list[Tensor]:
-    """The gradients of those `ScanTensors` that are not None."""
-    given = arguments[:_INPUTS]
-    cu_seqlens, softplus, reverse, grad_y, grad_last, checkpoints, backend = arguments[_INPUTS:]
+def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[bool]) -> Tensors:
+    offsets, grad_last = a.offsets(), upstream[1] if a.keep_last else None
+    grad_y = a.u.new_zeros(()).expand_as(a.u) if upstream[0] is None else upstream[0]
     allocate = torch.empty_like if grad_y.numel() else torch.zeros_like
-    grads = [None if x is None else allocate(x) for x in given]
+    grads = tuple(None if x is None else allocate(x) for x in a.inputs())
     if grads[-1] is not None:
-        _pass_through(grad_last, grads[-1], grad_y, cu_seqlens is not None)
+        _pass_through(grad_last, grads[-1], grad_y, offsets is not None)
     if grad_y.numel():
-        rest = (cu_seqlens, softplus, reverse, grad_y, grad_last, checkpoints)
-        if backend == "triton":
-            kernels = import_module("hopgt.kernels.scans.selective_scan")
-            kernels.backward(_for_triton(given), *rest, _for_triton(grads))
+        rest = offsets, a.softplus, a.reverse, grad_y, grad_last, saved[0].contiguous()
+        if a.backend == "triton":
+            import_module(_TRITON).backward(_for_triton(a.inputs()), *rest, _for_triton(grads))
         else:
-            _native.cpu.selective_scan_backward(given, *rest, tuple(grads), torch.get_num_threads())
-    return [grad for grad in grads if grad is not None]
+            _native.cpu.selective_scan_backward(a.inputs(), *rest, grads, torch.get_num_threads())
+    return grads
 
 
-_forward_operator.register_fake(_new_outputs)
-
-
-@_backward_operator.register_fake
-def _(*arguments: Any) -> list[Tensor]:
-    return [torch.empty_like(x) for x in arguments[:_INPUTS] if x is not None]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[: _INPUTS + 1], output[2])
-    ctx.options = inputs[_INPUTS + 1 :]
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(
-    ctx: Any, grad_y: Tensor | None, grad_last_state: Tensor | None, _: None
-) -> tuple[Tensor | None, ...]:
-    *tensors, cu_seqlens, checkpoints = ctx.saved_tensors
-    softplus, reverse, keep_last, training, backend = ctx.options
-    arguments = *tensors, cu_seqlens, softplus, reverse
-    if not training:  # The caller could not see that gradients were wanted, as under vmap.
-        with torch.no_grad():
-            checkpoints = _forward(*arguments, False, True, backend)[2]
-    if grad_y is None:
-        grad_y = tensors[0].new_zeros(()).expand_as(tensors[0])
-    upstream = grad_y, grad_last_state if keep_last else None
-    grads = iter(_backward(*arguments, *upstream, checkpoints, backend))
-    return *[None if x is None else next(grads) for x in tensors], *[None] * 6
-
-
-_forward = differentiable(_forward_operator, _save, _differentiate)
-_backward = direct(_backward_operator)
+_operator = Differentiable(
+    "selective_scan",
+    _Arguments,
+    inputs=len(ScanTensors._fields),
+    results=2,
+    saved=1,
+    kernel=_forward,
+    fake=_new_outputs,
+    reference=_reference,
+    backward=_backward,
+    fake_gradient=torch.empty_like,
+    flops=lambda a: 6 * a.u.numel() * a.A.shape[1],
+)

@@ -1,23 +1,26 @@
 """Hop partition: count the sets, allocate, fill."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hopgt import _native, reference, sets
+from hopgt import _native, sets
 from hopgt.adjacency import as_edge_index
 from hopgt.checks import Checks
 from hopgt.hops import Hops
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu
-from hopgt.ops.backend import backend_for, eager, searches_in_cpp
+from hopgt.ops.backend import backend_for
+from hopgt.ops.registry import Operator, Tensors
 from hopgt.ops.searches.hop_partition_cuda import CudaSearch
+from hopgt.private import eager
+from hopgt.reference.hop_partition import search_each
 from hopgt.reference.random import draw_seed
+from hopgt.tracing import refuse_tracing
 
 _PROBE_TARGETS = 512
 _WORKSPACE_BYTES = 250  # At most, for each node and each thread of the C++ search.
-_SURELY_FITS = 2**16  # Bytes. Asking for the limit would take longer than to fill them.
 _CPU = torch.device("cpu")
 
 
@@ -46,13 +49,7 @@ def hop_partition(
         max_per_hop: keeps a uniform sample of at most this many nodes of each set.
         generator: seeds that sample.
     """
-    if max_per_hop is None and generator is None and searches_in_cpp():
-        # A small graph is checked, allocated and searched natively. Any other is declined.
-        small = _native.cpu.partition_small_graph(
-            edge_index, num_hops, num_nodes, targets, node_type, edge_type
-        )
-        if small is not None:
-            return Hops._from_fields(small)
+    refuse_tracing("hop_partition")
     check = Checks("hop_partition")
     edge_index, stated_nodes = as_edge_index(edge_index)
     check.indices("edge_index", edge_index, [2, "E"])
@@ -61,64 +58,103 @@ def hop_partition(
         num_nodes = check.integer("num_nodes", num_nodes)
     if node_type is not None:
         check.indices("node_type", node_type, ["N" if num_nodes is None else num_nodes])
-        num_nodes = check.integer("num_nodes", len(node_type), highest=sets.MAX_NODES)
-        _in_range(check, "node_type", node_type, None)
-    if num_nodes is None:
-        num_nodes = stated_nodes
-    needed_nodes = _in_range(check, "edge_index", edge_index, num_nodes)
+        num_nodes = len(node_type)
     if targets is not None:
         check.indices("targets", targets, ["T"])
-        needed_nodes = max(needed_nodes, _in_range(check, "targets", targets, num_nodes))
-    num_nodes = check.integer("num_nodes", num_nodes or needed_nodes, highest=sets.MAX_NODES)
     if edge_type is not None:
         check.indices("edge_type", edge_type, [edge_index.size(1)])
-        _in_range(check, "edge_type", edge_type, None)
     if max_per_hop is not None:
         max_per_hop = check.integer("max_per_hop", max_per_hop, lowest=1)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(check.message("generator", "to be a torch.Generator", repr(generator)))
-    device = edge_index.device
-    num_targets = num_nodes if targets is None else len(targets)
-    _require_memory(16 * max(num_targets, 1) * (num_hops + 1) + 8 * num_nodes, device)
+    seed = None if max_per_hop is None else draw_seed(edge_index.device, generator)
+    num_nodes = stated_nodes if num_nodes is None else num_nodes
+    settings = num_nodes, num_hops, max_per_hop, backend_for("hop_partition", edge_index.device)
+    counts, starts, members, bitmaps, rows, relations, limits = _operator(
+        _Arguments(edge_index, targets, node_type, edge_type, seed, *settings)
+    )
+    try:
+        nodes, num_types, num_relations = map(int, limits)
+    except RuntimeError as error:
+        raise RuntimeError("hop_partition: vmap cannot batch a graph's sets") from error
+    node_type = None if node_type is None else _own(node_type)
+    types = node_type, None if edge_type is None else relations
+    return Hops(rows, counts, nodes, *types, starts, members, bitmaps, num_types, num_relations)
 
-    on_cpu = edge_index.is_cpu and searches_in_cpp()
-    if not on_cpu and backend_for("hop_partition", device) == "reference":
-        return reference.hop_partition(
-            edge_index,
-            num_hops,
-            num_nodes=num_nodes,
-            targets=targets,
-            node_type=node_type,
-            edge_type=edge_type,
-            max_per_hop=max_per_hop,
-            generator=generator,
-        )
 
-    seed = 0 if max_per_hop is None else int(draw_seed(device, generator))
-    home, device = device, device if on_cpu else gpu.kernel_device(device)
-    if device != home:
-        edge_index = edge_index.to(device)
-        targets, node_type, edge_type = (
-            None if ids is None else ids.to(device) for ids in (targets, node_type, edge_type)
-        )
-    chosen = None if targets is None else _own(targets)
-    targets = torch.arange(num_nodes, device=device) if chosen is None else chosen
-    settings = num_nodes, num_hops, min(max_per_hop or num_nodes, num_nodes), seed
+class _Arguments(NamedTuple):
+    edge_index: Tensor
+    targets: Tensor | None
+    node_type: Tensor | None
+    edge_type: Tensor | None
+    seed: Tensor | None
+    num_nodes: int | None
+    num_hops: int
+    max_per_hop: int | None
+    backend: str
+
+
+def _partition(a: _Arguments) -> Tensors:
+    """The fields of `Sets`, the targets, hop 1's relations, and the numbers of nodes and types."""
+    check, device = Checks("hop_partition"), a.edge_index.device
+    check.integer("num_nodes", a.num_nodes or 0, highest=sets.MAX_NODES)
+
+    def limit(name: str, ids: Tensor | None, bound: int | None = None) -> int:
+        return 0 if ids is None else check.in_range(name, ids, bound, _bounds(ids, a.backend))
+
+    num_types, _ = (
+        limit("node_type", a.node_type, 2**63 - 1),
+        limit("edge_type", a.edge_type, 2**63 - 1),
+    )
+    needed = max(
+        limit("edge_index", a.edge_index, a.num_nodes), limit("targets", a.targets, a.num_nodes)
+    )
+    num_nodes = check.integer("num_nodes", a.num_nodes or needed, highest=sets.MAX_NODES)
+    num_targets = num_nodes if a.targets is None else len(a.targets)
+    _require_memory(16 * max(num_targets, 1) * (a.num_hops + 1) + 8 * num_nodes, device)
+    targets = torch.arange(num_nodes, device=device) if a.targets is None else _own(a.targets)
+    if a.backend == "reference":
+        settings = num_nodes, a.num_hops, a.max_per_hop, a.seed
+        stored, relations = search_each(a.edge_index, a.edge_type, targets, *settings)
+    else:
+        stored, relations = _search(a, targets, num_nodes)
+    limits = torch.tensor([num_nodes, num_types, limit("edge_type", relations)], device=_CPU)
+    relations = targets.new_empty(0) if relations is None else relations.to(device)
+    return *(x.to(device) for x in stored), targets, relations, limits
+
+
+def _search(a: _Arguments, targets: Tensor, num_nodes: int) -> tuple[sets.Sets, Tensor | None]:
+    device = gpu.kernel_device(targets.device)
+    edge_index, targets = a.edge_index.to(device), targets.to(device)
+    edge_type = None if a.edge_type is None else a.edge_type.to(device)
+    keep, seed = min(a.max_per_hop or num_nodes, num_nodes), 0 if a.seed is None else int(a.seed)
+    settings = num_nodes, a.num_hops, keep, seed
     search: _CpuSearch | CudaSearch
-    if not on_cpu and gpu.runs_on(device):
+    if gpu.runs_on(device):
         search = CudaSearch(edge_index, edge_type, *settings)
     else:
-        search = _CpuSearch(edge_index, edge_type, chosen, *settings)
-    if num_targets >= 4 * _PROBE_TARGETS:
-        _refuse_early(search, targets, num_nodes, num_hops)
+        search = _CpuSearch(
+            edge_index, edge_type, None if a.targets is None else targets, *settings
+        )
+    if len(targets) >= 4 * _PROBE_TARGETS:
+        _refuse_early(search, targets, num_nodes, a.num_hops)
     layout = search.count(targets)
     _require_memory(layout.nbytes, device)
     stored = layout.allocate()
     relations = None if edge_type is None else targets.new_empty(int(stored.counts[:, 1:2].sum()))
     search.fill(targets, stored, relations)
-    node_type = None if node_type is None else _own(node_type)
-    hops = Hops._of(stored, targets, num_nodes, node_type, relations)
-    return hops if device == home else hops.to(home)
+    return stored, relations
+
+
+def _fake(a: _Arguments) -> Tensors:
+    size, new = torch.library.get_ctx().new_dynamic_size, a.edge_index.long().new_empty
+    rows = size() if a.targets is None else a.targets.shape[0]
+    grid, members = (rows, a.num_hops + 1), new(size(), dtype=torch.int32)
+    stored = new(grid), new(grid), members, new((size(), size()))
+    return *stored, new(rows), new(size()), new(3, device=_CPU)
+
+
+_operator = Operator("hop_partition", _Arguments, outputs=7, kernel=_partition, fake=_fake)
 
 
 class _CpuSearch:
@@ -136,9 +172,8 @@ class _CpuSearch:
     ) -> None:
         self.edge_type = None if edge_type is None else edge_type.long()
         self.num_nodes, self.num_hops, self.keep = num_nodes, num_hops, keep
-        self.threads = torch.get_num_threads()
-        if (workspace := _WORKSPACE_BYTES * num_nodes) > _SURELY_FITS:
-            self.threads = max(1, min(self.threads, memory_limit(_CPU) // 2 // workspace))
+        affordable = memory_limit(_CPU) // 2 // (_WORKSPACE_BYTES * max(num_nodes, 1))
+        self.threads = max(1, min(torch.get_num_threads(), affordable))
         settings = num_hops, keep, seed, edge_type is not None, self.threads
         self.search = _native.cpu.prepare_hops(edge_index.long(), num_nodes, targets, *settings)
 
@@ -158,12 +193,11 @@ class _CpuSearch:
             )
 
 
-def _in_range(check: Checks, name: str, ids: Tensor, limit: int | None) -> int:
-    """`check.in_range`, in a fraction of its time for the usual tensor."""
-    needed = _native.cpu.index_limit(ids, torch.get_num_threads()) if searches_in_cpp() else None
-    if needed is not None and (limit is None or needed <= limit):
-        return needed
-    return check.in_range(name, ids, limit)
+def _bounds(ids: Tensor, backend: str) -> tuple[int, int] | None:
+    """Torch's `aminmax` takes several times as long as the search from a few targets."""
+    if backend == "native" and ids.is_cpu and ids.dtype == torch.int64 and ids.is_contiguous():
+        return _native.cpu.index_bounds(ids, torch.get_num_threads())
+    return None
 
 
 def _own(indices: Tensor) -> Tensor:
@@ -188,7 +222,7 @@ def _refuse_early(
 
 
 def _require_memory(nbytes: int, device: torch.device) -> None:
-    if nbytes > _SURELY_FITS and nbytes > (limit := memory_limit(device)):
+    if nbytes > (limit := memory_limit(device)):
         raise MemoryError(
             f"hop_partition: the hop sets need about {nbytes / 1e9:,.1f} GB, and {device} has "
             f"{limit / 1e9:,.1f} GB. Pass fewer `targets` at a time, or sample with `max_per_hop`"

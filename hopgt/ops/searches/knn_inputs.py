@@ -13,11 +13,6 @@ from hopgt.reference.knn import inverse_power_of_two, rescale_rows
 _DENSEST_SPARSE = 0.1  # Sparse tensors with a larger share of entries are searched as dense ones.
 
 
-class Points(NamedTuple):
-    rows: Tensor  # Dense, or coalesced COO.
-    magnitude: float
-
-
 class Plan(NamedTuple):
     segments: Tensor
     counts: Tensor
@@ -39,7 +34,7 @@ class FeaturePair(NamedTuple):
     width: int
 
 
-def check_features(check: Checks, name: str, rows: Any, width: int | str) -> Points:
+def check_features(check: Checks, name: str, rows: Any, width: int | str) -> Tensor:
     is_sparse = isinstance(rows, Tensor) and rows.layout != torch.strided
     stand_in = torch.empty((), dtype=rows.dtype, device=rows.device) if is_sparse else None
     if isinstance(rows, Tensor) and rows.dim() == 1:  # As in PyG, these are points on a line.
@@ -47,84 +42,102 @@ def check_features(check: Checks, name: str, rows: Any, width: int | str) -> Poi
     check.tensor(
         name, rows if stand_in is None else stand_in.expand(rows.shape), ["N", width], FLOAT_DTYPES
     )
+    return rows.detach()
+
+
+def coalesced(check: Checks, name: str, rows: Tensor) -> Tensor:
+    """Dense, or coalesced COO."""
     check.integer(f"the number of rows of {name}", len(rows), highest=_native.cpu.KNN_MOST_ROWS)
-    values = rows = rows.detach()
-    if is_sparse:
-        rows = rows.to_sparse_coo()
-        for indices, size in zip(rows._indices(), rows.shape, strict=False):
-            check.in_range(f"the indices of {name}", indices, size)
-        rows = rows.coalesce() if rows.dense_dim() == 0 else rows.to_dense()
-        values = rows.values() if rows.is_sparse else rows
+    if rows.layout == torch.strided:
+        return rows
+    rows = rows.to_sparse_coo()
+    for indices, size in zip(rows._indices(), rows.shape, strict=False):
+        check.in_range(f"the indices of {name}", indices, size)
+    return rows.coalesce() if rows.dense_dim() == 0 else rows.to_dense()
+
+
+def magnitude(check: Checks, name: str, rows: Tensor) -> float:
+    values = rows.values() if rows.is_sparse else rows
     lowest, highest = map(float, torch.aminmax(values)) if values.numel() else (0.0, 0.0)
     for bound in (lowest, highest):
         if not math.isfinite(bound):
             raise ValueError(check.message(name, "to be finite", bound))
-    return Points(rows, max(-lowest, highest))
+    return max(-lowest, highest)
 
 
-def check_batch(check: Checks, name: str, batch: Any, rows: int, batch_size: Any) -> None:
-    limit = None if batch_size is None else check.integer("batch_size", batch_size)
-    if batch is not None:
-        check.indices(name, batch, [rows])
-        check.in_range(name, batch, limit)
+class Graphs(NamedTuple):
+    """The graphs of a batch that have rows, in ascending order."""
+
+    numbers: Tensor
+    sizes: Tensor
+    of_row: Tensor  # The place in those two of each sorted row.
+    ids: Tensor | None  # The rows in sorted order, or None if they are sorted.
+
+    @classmethod
+    def of(cls, batch: Tensor | None, rows: int, device: torch.device) -> "Graphs":
+        batch = torch.zeros(rows, dtype=torch.int64, device=device) if batch is None else batch
+        numbers, of_row, sizes = batch.unique_consecutive(return_inverse=True, return_counts=True)
+        if (numbers[1:] > numbers[:-1]).all():
+            return cls(numbers.long(), sizes, of_row, None)
+        batch, ids = batch.sort(stable=True)
+        return cls.of(batch, rows, device)._replace(ids=ids)
 
 
-def plan_search(
-    points: int,
-    queries: int,
-    k: int | Tensor,
-    batch_x: Tensor | None,
-    batch_y: Tensor | None,
-    skip_self: bool,
-    device: torch.device,
+def plan_one_graph(
+    points: int, queries: int, k: int, skip_self: bool, device: torch.device
 ) -> Plan:
-    """Sorts the rows by graph, and gives each query its place in the result."""
-    if batch_x is None and batch_y is None and isinstance(k, int):
-        count = max(0, min(k, points - skip_self))
-        segments = torch.tensor([[0, points, 0, queries]], device=device)
-        counts = torch.full((queries,), count, device=device)
-        starts = torch.arange(0, queries * count, count or 1, device=device)
-        return Plan(segments, counts, starts, None, None, queries * count)
+    count = max(0, min(k, points - skip_self))
+    segments = torch.tensor([[0, points, 0, queries]], device=device)
+    counts = torch.full((queries,), count, device=device)
+    starts = torch.arange(0, queries * count, count or 1, device=device)
+    return Plan(segments, counts, starts, None, None, queries * count)
 
-    sorted_x, x_ids = _sort_batch(batch_x, points, device)
-    is_shared = batch_y is batch_x and points == queries
-    sorted_y, y_ids = (sorted_x, x_ids) if is_shared else _sort_batch(batch_y, queries, device)
-    graphs, graph_of_query, sizes = sorted_y.unique_consecutive(
-        return_inverse=True, return_counts=True
-    )
-    x_begin, x_end = (torch.searchsorted(sorted_x, graphs, right=end) for end in (False, True))
-    y_end = sizes.cumsum(0)
-    segments = torch.stack([x_begin, x_end, y_end - sizes, y_end], dim=1)
-    available = (x_end - x_begin - int(skip_self)).index_select(0, graph_of_query)
-    if y_ids is None:
-        counts = available.clamp_(max=k)
-        starts = counts.cumsum(0) - counts
+
+def plan_search(x: Graphs, y: Graphs, k: int | Tensor, skip_self: bool) -> Plan:
+    """Gives each query its graph's points, and its place in the result."""
+    y_end = y.sizes.cumsum(0)
+    y_begin = y_end - y.sizes
+    x_begin, x_end = y_begin, y_end
+    if x is not y:
+        bounds = _prefix_sums(x.sizes)
+        x_begin, x_end = (
+            bounds[torch.searchsorted(x.numbers, y.numbers, right=end)] for end in (False, True)
+        )
+    segments = torch.stack([x_begin, x_end, y_begin, y_end], dim=1)
+    available = x_end - x_begin - int(skip_self)
+    if isinstance(k, int):
+        counts = available.clamp_(max=k).take(y.of_row)
     else:
-        counts = available.clamp_(max=k if isinstance(k, int) else k[y_ids])
-        unsorted = torch.empty_like(counts).index_copy_(0, y_ids, counts)
-        starts = unsorted.cumsum(0)[y_ids] - counts
-    return Plan(segments, counts, starts, x_ids, y_ids, int(counts.sum()))
+        counts = available.take(y.of_row).clamp_(max=k if y.ids is None else k[y.ids])
+    unsorted = counts if y.ids is None else torch.empty_like(counts).index_copy_(0, y.ids, counts)
+    sums = _prefix_sums(unsorted)
+    return Plan(
+        segments, counts, sums[:-1] if y.ids is None else sums[y.ids], x.ids, y.ids, int(sums[-1])
+    )
 
 
-def _sort_batch(
-    batch: Tensor | None, rows: int, device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    if batch is None:
-        return torch.zeros(rows, dtype=torch.int64, device=device), None
-    batch = batch.long().contiguous()
-    if not (batch[1:] < batch[:-1]).any():
-        return batch, None
-    return batch.sort(stable=True)
+def _prefix_sums(counts: Tensor) -> Tensor:
+    sums = counts.new_zeros(len(counts) + 1)
+    torch.cumsum(counts, 0, out=sums[1:])
+    return sums
 
 
-def kernel_features(x: Tensor, y: Tensor, plan: Plan, is_self: bool, cosine: bool) -> FeaturePair:
-    """Both matrices in one dtype and one layout, with their rows sorted by graph."""
+def kernel_features(
+    x: Tensor, y: Tensor, plan: Plan, is_self: bool, cosine: bool, keep_half: bool
+) -> FeaturePair:
+    """Both matrices in one dtype and one layout, with their rows sorted by graph.
+
+    With `keep_half`, a half type may stand in for float32.
+    """
     dtype = accumulation_dtype(torch.promote_types(x.dtype, y.dtype))
     rescale = cosine and dtype == torch.float64
     sides = [(x, plan.x_ids)] if is_self else [(x, plan.x_ids), (y, plan.y_ids)]
     width = x.shape[1]
     if not (x.is_sparse or y.is_sparse):
-        features = [_dense(rows.to(dtype), ids, rescale) for rows, ids in sides]
+        as_given = keep_half and dtype == torch.float32
+        features = [
+            _dense(rows if as_given else rows.to(dtype), ids, rescale) for rows, ids in sides
+        ]
         return FeaturePair(features[0], features[-1], width)
 
     matrices = [rows.to(dtype).to_sparse() for rows, _ in sides]

@@ -1,6 +1,6 @@
 """Attention over the incoming edges of each node."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from hopgt import _native, reference
 from hopgt.checks import Checks
 from hopgt.ops.backend import backend_for
-from hopgt.ops.dispatch import direct
+from hopgt.ops.registry import Operator, Tensors
 from hopgt.ops.sets.group_edges import group_edges
 from hopgt.ops.sets.set_attention import Inputs, Labels, check_inputs, set_attention
 from hopgt.reference.edge_attention import mix_rows, replace_loops
@@ -87,8 +87,11 @@ def edge_attention(
     if self_loops and backend == "triton":
         edge_index, self_loops = replace_loops(edge_index, min(sizes[:2]))[0], False
     with_ids = backend == "triton" or edge_emb is not None or bool(dropout)
+    rows, nodes, relations = (edge_index.new_empty((size, 0)) for size in sizes)
     counts, bounds, sources, edge_ids = _in_edges(
-        edge_index, edge_type, *sizes, bool(self_loops), with_ids, backend
+        _Arguments(
+            edge_index, edge_type, rows, nodes, relations, bool(self_loops), with_ids, backend
+        )
     )
     starts = bounds[:-1]
     labels = Labels(
@@ -101,7 +104,7 @@ def edge_attention(
     )
     inputs = Inputs(q, k, v, att, None, edge_emb, edge_attr)
     sets = Sets(counts, starts, sources, counts.new_empty((0, 0)))
-    return set_attention(inputs, sets, labels, negative_slope, dropout, backend).squeeze(1)
+    return set_attention(inputs, sets, labels, None, negative_slope, dropout, backend).squeeze(1)
 
 
 def _check_embeddings(
@@ -139,48 +142,45 @@ def _check_indices(
         check.in_range("edge_type", edge_type, num_relations)
 
 
-@torch.library.custom_op("hopgt::in_edges", mutates_args=())
-def _in_edges_operator(
-    edge_index: Tensor,
-    edge_type: Tensor | None,
-    num_rows: int,
-    num_nodes: int,
-    num_relations: int,
-    self_loops: bool,
-    with_ids: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The counts, bounds and members of `Sets`, and each member's column in `edge_index`.
+class _Arguments(NamedTuple):
+    """For Triton, `self_loops` is off and `with_ids` is on."""
 
-    For Triton, `self_loops` is off and `with_ids` is on.
-    """
-    sizes = num_rows, num_nodes, num_relations
-    if backend == "triton" or edge_type is not None or max(sizes) > MAX_NODES:
-        _check_indices(edge_index, edge_type, *sizes)
-    if backend == "triton":
-        bounds, members, edge_ids = group_edges(edge_index, num_rows, with_ids=True)
-        assert edge_ids is not None
+    edge_index: Tensor
+    edge_type: Tensor | None
+    # Only the lengths of these three count. As numbers, `jit.trace` would freeze them.
+    rows: Tensor
+    nodes: Tensor
+    relations: Tensor
+    self_loops: bool
+    with_ids: bool
+    backend: str
+
+
+def _group(a: _Arguments) -> Tensors:
+    """The counts, bounds and members of `Sets`, and each member's column in `edge_index`."""
+    sizes = a.rows.shape[0], a.nodes.shape[0], a.relations.shape[0]
+    if a.backend == "triton" or a.edge_type is not None or max(sizes) > MAX_NODES:
+        _check_indices(a.edge_index, a.edge_type, *sizes)
+    if a.backend == "triton":
+        bounds, members, edge_ids = group_edges(a.edge_index, sizes[0], with_ids=True)
         return bounds.diff()[:, None], bounds[:, None], members, edge_ids
-    counts, bounds, members, edge_ids = _new_sets(
-        edge_index, edge_type, *sizes, self_loops, with_ids, backend
-    )
-    grouped = bounds, members, edge_ids if with_ids else None
+    counts, bounds, members, edge_ids = _new_sets(a)
+    grouped = bounds, members, edge_ids if a.with_ids else None
     threads = torch.get_num_threads()
     if not _native.cpu.edge_sets(
-        edge_index.long(), num_nodes, self_loops, counts, grouped, threads
+        a.edge_index.long(), sizes[1], a.self_loops, counts, grouped, threads
     ):
-        _check_indices(edge_index, edge_type, *sizes)  # It names the index.
+        _check_indices(a.edge_index, a.edge_type, *sizes)  # It names the index.
     return counts, bounds, members, edge_ids
 
 
-def _new_sets(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    edge_index, _, num_rows, num_nodes, _, self_loops, with_ids, _ = arguments
-    size = edge_index.shape[1] + (torch.sym_min(num_rows, num_nodes) if self_loops else 0)
-    counts = edge_index.new_empty((num_rows, 1), dtype=torch.int64)
+def _new_sets(a: _Arguments) -> Tensors:
+    rows = a.rows.shape[0]
+    size = a.edge_index.shape[1] + (torch.sym_min(rows, a.nodes.shape[0]) if a.self_loops else 0)
+    counts = a.edge_index.new_empty((rows, 1), dtype=torch.int64)
     members = counts.new_empty(size, dtype=torch.int32)
-    edge_ids = counts.new_empty(size if with_ids else 0)
-    return counts, counts.new_empty((num_rows + 1, 1)), members, edge_ids
+    edge_ids = counts.new_empty(size if a.with_ids else 0)
+    return counts, counts.new_empty((rows + 1, 1)), members, edge_ids
 
 
-_in_edges_operator.register_fake(_new_sets)
-_in_edges = direct(_in_edges_operator)
+_in_edges = Operator("in_edges", _Arguments, outputs=4, kernel=_group, fake=_new_sets)

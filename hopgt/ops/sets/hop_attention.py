@@ -94,7 +94,9 @@ def hop_attention(
         seed=draw_seed(q.device) if dropout else None,
     )
     inputs = Inputs(q, k, v, att, type_emb, edge_emb)
-    return set_attention(inputs, hops._sets, labels, negative_slope, dropout, backend)
+    return set_attention(
+        inputs, hops._sets, labels, hops.num_nodes, negative_slope, dropout, backend
+    )
 
 
 def _check_table(

@@ -1,5 +1,6 @@
 """The operator under hop and edge attention: a softmax-weighted sum over each of a grid of sets."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from hopgt import _native
 from hopgt.checks import Checks, accumulation_dtype
-from hopgt.ops.dispatch import differentiable, direct
+from hopgt.ops.registry import Differentiable, Tensors
+from hopgt.reference.edge_attention import attend, mix_rows, widen
 from hopgt.reference.random import dropout_threshold
-from hopgt.sets import Sets
+from hopgt.sets import Sets, unpack
 
 
 class Inputs(NamedTuple):
@@ -65,23 +67,70 @@ def check_inputs(
 
 
 def set_attention(
-    inputs: Inputs, sets: Sets, labels: Labels, negative_slope: float, dropout: float, backend: str
+    inputs: Inputs,
+    sets: Sets,
+    labels: Labels,
+    num_nodes: int | None,
+    negative_slope: float,
+    dropout: float,
+    backend: str,
 ) -> Tensor:
-    """[T, S, H, Dv], in the dtype of `v`."""
+    """[T, S, H, Dv], in the dtype of `v`. `num_nodes` is that of sets that were made earlier."""
     q, k, v, *tables = inputs
-    scalars = float(negative_slope), float(dropout), backend
-    # Without v, k serves as both, and backward adds to one gradient.
-    z, _ = _forward(q, k, None if v is k else v, *tables, *sets, *labels, *scalars)
-    return _as(z, v.dtype)
+    tensors: Any = q, k, None if v is k else v, *tables, *sets, *labels
+    scalars: Any = num_nodes, float(negative_slope), float(dropout), backend
+    return _operator(_Arguments(*tensors, *scalars))[0]
 
 
-_ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor? v, Tensor att, Tensor? type_emb, Tensor? edge_emb, "
-    "Tensor? edge_attr, Tensor counts, Tensor starts, Tensor members, Tensor bitmaps, "
-    "Tensor? row_type, Tensor? node_type, Tensor? edge_starts, Tensor? edge_type, "
-    "Tensor? edge_ids, Tensor? seed, float negative_slope, float dropout, str backend"
-)
-_INPUTS = len(Inputs._fields)
+class _Arguments(NamedTuple):
+    """The fields of `Inputs`, `Sets` and `Labels`, and the settings."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor | None  # Without it, k serves as both, and backward adds to one gradient.
+    att: Tensor
+    type_emb: Tensor | None
+    edge_emb: Tensor | None
+    edge_attr: Tensor | None
+    counts: Tensor
+    starts: Tensor
+    members: Tensor
+    bitmaps: Tensor
+    row_type: Tensor | None
+    node_type: Tensor | None
+    edge_starts: Tensor | None
+    edge_type: Tensor | None
+    edge_ids: Tensor | None
+    seed: Tensor | None
+    num_nodes: int | None
+    negative_slope: float
+    dropout: float
+    backend: str
+
+    def values(self) -> Tensor:
+        return self.k if self.v is None else self.v
+
+    def group(self, kind: Any) -> Any:
+        fields = (getattr(self, name) for name in kind._fields)
+        return kind(*(None if x is None else x.contiguous() for x in fields))
+
+
+def _reference(a: _Arguments) -> Tensors:
+    (rows, hops), tokens = a.counts.shape, []
+    for hop in range(hops):
+        row = torch.arange(rows, device=a.counts.device)
+        member = unpack(a.group(Sets), row * hops + hop, a.k.shape[0])
+        row, ids, e = row.repeat_interleave(a.counts[:, hop]), member, None
+        if a.edge_ids is not None:
+            ids = a.edge_ids[: len(member)]
+        if a.edge_emb is not None and hop == (hops > 1):
+            e = widen(a.edge_emb) if a.edge_attr is None else mix_rows(a.edge_emb, a.edge_attr)
+            e = e[ids if a.edge_type is None else a.edge_type]
+        if a.type_emb is not None and a.row_type is not None and a.node_type is not None:
+            e = widen(a.type_emb)[a.row_type[row], a.node_type[member]] + (0 if e is None else e)
+        settings = a.negative_slope, a.dropout, a.seed
+        tokens.append(attend(a.q, a.k, a.values(), a.att, member, row, e, *settings, ids))
+    return [torch.stack(tokens, dim=1).to(a.values().dtype)]
 
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -94,90 +143,90 @@ def _readable(x: Tensor, backend: str, any_row_stride: bool) -> Tensor:
     return x if x.is_contiguous() or (any_row_stride and x[:1].is_contiguous()) else x.contiguous()
 
 
-def _parse(arguments: tuple[Any, ...]) -> Problem:
+def _problem(a: _Arguments) -> Problem:
     """The kernels take any stride between the rows of `q`, `k` and `v`, and no other."""
-    *tensors, negative_slope, dropout, backend = arguments
-    inputs: list[Any] = [
-        None if x is None else _readable(x, backend, i < 3) for i, x in enumerate(tensors[:_INPUTS])
+    tensors: Any = a[:_INPUTS]
+    inputs: Any = [
+        None if x is None else _readable(x, a.backend, i < 3) for i, x in enumerate(tensors)
     ]
-    if inputs[2] is None:
+    if a.v is None:
         inputs[2] = inputs[1]
-    kept_scale = 1 / (1 - dropout) if dropout < 1 else 0.0
-    settings = Settings(negative_slope, min(dropout_threshold(dropout), 2**32 - 1), kept_scale)
-    sets, labels = tensors[_INPUTS : _INPUTS + 4], tensors[_INPUTS + 4 :]
-    return Problem(Inputs(*inputs), Sets(*sets), Labels(*labels), settings)
+    kept_scale = 1 / (1 - a.dropout) if a.dropout < 1 else 0.0
+    settings = Settings(a.negative_slope, min(dropout_threshold(a.dropout), 2**32 - 1), kept_scale)
+    return Problem(Inputs(*inputs), a.group(Sets), a.group(Labels), settings)
 
 
-def _new_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """z, and each softmax's highest score and sum: apart, they stay exact when scores are large."""
-    _, k, v = arguments[:3]
-    (rows, sets), (_, heads, width) = arguments[_INPUTS].shape, (k if v is None else v).shape
-    z = k.new_empty((rows, sets, heads, width), dtype=accumulation_dtype(k.dtype))
-    return z, z.new_empty((rows, sets, heads, 2))
+def _check_rows(a: _Arguments) -> None:
+    """A traced program skips the callers' checks, and may be given a graph of another size."""
+    per_edge = a.edge_emb if a.edge_attr is None and a.edge_type is None else a.edge_attr
+    for name, x, rows in (
+        ("q", a.q, a.counts.shape[0]),
+        ("k", a.k, a.num_nodes),
+        ("v", a.v, a.k.shape[0]),
+        ("the edges' features", per_edge, a.members.shape[0]),
+    ):
+        if x is not None and rows is not None and x.shape[0] != rows:
+            raise ValueError(Checks("attention").message(name, f"to have {rows} rows", len(x)))
 
 
-@torch.library.custom_op(
-    "hopgt::set_attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)"
-)
-def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem = _parse(arguments)
-    z, softmax = _new_outputs(*arguments)
-    if arguments[-1] == "triton":
-        import_module("hopgt.kernels.sets.attention").forward(problem, z, softmax)
+def _new_outputs(a: _Arguments, training: bool) -> Tensors:
+    """The result, the same unrounded, and each softmax's highest score and sum.
+
+    Backward reads the second, so the caller may change the first in place. The last two stay exact
+    apart when scores are large.
+    """
+    v, dtype = a.values(), accumulation_dtype(a.k.dtype)
+    shape = *a.counts.shape, *v.shape[1:]
+    z = v.new_empty(shape if training else 0, dtype=dtype)
+    return v.new_empty(shape), z, z.new_empty((*shape[:3], 2))
+
+
+def _forward(a: _Arguments, training: bool) -> Tensors:
+    _check_rows(a)
+    result, kept, softmax = _new_outputs(a, training)
+    z = kept if training else _as(result, kept.dtype)
+    if a.backend == "triton":
+        import_module(_TRITON).forward(_problem(a), z, softmax)
     else:
-        _native.cpu.attention_forward(problem, z, softmax, torch.get_num_threads())
-    return z, softmax
+        _native.cpu.attention_forward(_problem(a), z, softmax, torch.get_num_threads())
+    return result if z is result else result.copy_(z), kept, softmax
 
 
-def _differentiated(arguments: tuple[Any, ...], for_attr: bool) -> tuple[Any, ...]:
-    """The `Inputs`. The last, `edge_attr`, is mostly data, and its gradient is costly."""
-    return *arguments[: _INPUTS - 1], arguments[_INPUTS - 1] if for_attr else None
-
-
-@torch.library.custom_op(
-    "hopgt::set_attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor dz, Tensor z, Tensor softmax, bool for_attr, {_ARGUMENTS}) -> Tensor[]",
-)
-def _backward_operator(
-    dz: Tensor, z: Tensor, softmax: Tensor, for_attr: bool, *arguments: Any
-) -> list[Tensor]:
-    """The gradients of those `_differentiated` inputs that are not None."""
-    given = _differentiated(arguments, for_attr)
-    saved = _parse(arguments), z, softmax, dz.contiguous()
-    if arguments[-1] == "triton":
-        grads = import_module("hopgt.kernels.sets.attention").backward(*saved)
-        if given[2] is None:
+def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[bool]) -> Tensors:
+    z, softmax = (x.contiguous() for x in saved)
+    arguments = _problem(a), z, softmax, _as(upstream[0], z.dtype).contiguous()
+    # `edge_attr` is mostly data, and its gradient is costly.
+    given: Any = *a[: _INPUTS - 1], a.edge_attr if needs[-1] else None
+    if a.backend == "triton":
+        grads = import_module(_TRITON).backward(*arguments)
+        if a.v is None:
             grads[1] += grads[2]
     else:
         grads = [None if x is None else z.new_empty(x.shape) for x in given]
-        if given[2] is None:
+        if a.v is None:
             grads[2] = grads[1]
-        _native.cpu.attention_backward(*saved, tuple(grads), torch.get_num_threads())
-    return [_as(grad, x.dtype) for grad, x in zip(grads, given, strict=True) if x is not None]
+        _native.cpu.attention_backward(*arguments, tuple(grads), torch.get_num_threads())
+    pairs = zip(grads, given, strict=True)
+    return [None if x is None else _as(grad, x.dtype) for grad, x in pairs]
 
 
-_forward_operator.register_fake(_new_outputs)
+def _flops(a: _Arguments) -> int:
+    """A bitmap counts with all its columns, as a mask does in torch's attention."""
+    pairs = a.members.shape[0] + a.bitmaps.shape[0] * a.k.shape[0]
+    features = 0 if a.edge_attr is None else a.edge_attr.shape[1]
+    return 2 * pairs * a.k.shape[1] * ((1 + features) * a.k.shape[2] + a.values().shape[2])
 
 
-@_backward_operator.register_fake
-def _(dz: Tensor, z: Tensor, softmax: Tensor, for_attr: bool, *arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in _differentiated(arguments, for_attr) if x is not None]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *inputs[:-3])
-    ctx.scalars = inputs[-3:]
-
-
-def _differentiate(ctx: Any, dz: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    z, softmax, *tensors = ctx.saved_tensors
-    for_attr = ctx.needs_input_grad[_INPUTS - 1]
-    grads = iter([] if dz is None else _backward(dz, z, softmax, for_attr, *tensors, *ctx.scalars))
-    return *[None if x is None else next(grads, None) for x in tensors], None, None, None
-
-
-_forward = differentiable(_forward_operator, _save, _differentiate)
-_backward = direct(_backward_operator)
+_INPUTS = len(Inputs._fields)
+_TRITON = "hopgt.kernels.sets.attention"
+_operator = Differentiable(
+    "set_attention",
+    _Arguments,
+    inputs=_INPUTS,
+    saved=2,
+    kernel=_forward,
+    fake=_new_outputs,
+    reference=_reference,
+    backward=_backward,
+    flops=_flops,
+)

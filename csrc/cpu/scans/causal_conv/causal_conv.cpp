@@ -1,7 +1,7 @@
 #include "cpu/scans/causal_conv/causal_conv.h"
 
+#include "cpu/scans/sequences/packed_sequences.h"
 #include "cpu/scans/sequences/parameter_sum.h"
-#include "cpu/scans/sequences/timeline.h"
 
 namespace hopgt {
 namespace {
@@ -13,17 +13,17 @@ struct Convolution {
       : x(x),
         weight(weight),
         bias(bias),
-        timeline(x, cu_seqlens, reverse),
+        packed(x, cu_seqlens, reverse),
         reach(weight.shape[1] - 1),
-        stretch(2 * timeline.period()) {
+        stretch(2 * packed.period()) {
     for (int64_t i = 0; i * simd::kSize<V> < x.shape[1]; ++i) {
       blocks.push_back(channels_of(i, x.shape[1], simd::kSize<V>));
     }
-    spans = std::min<int64_t>(threads, ceil_div(timeline.steps(), stretch));
+    spans = std::min<int64_t>(threads, ceil_div(packed.steps(), stretch));
   }
 
   const View &x, &weight, &bias;
-  const Timeline timeline;
+  const PackedSequences packed;
   const int64_t reach;
   const int64_t
       stretch;  // Steps taken at once. Those within reach on either side are loaded twice.
@@ -45,7 +45,7 @@ struct Stretch {
   // stretch and for `ahead` more steps.
   template <class Body>
   void for_each_tile(int64_t span, int64_t ahead, Body body) {
-    const int64_t steps = conv.timeline.steps(), count = ceil_div(steps, conv.stretch);
+    const int64_t steps = conv.packed.steps(), count = ceil_div(steps, conv.stretch);
     for (int64_t i = count * span / conv.spans; i < count * (span + 1) / conv.spans; ++i) {
       move_to({i * conv.stretch, std::min(steps, (i + 1) * conv.stretch)}, ahead);
       for (size_t block = 0; block < conv.blocks.size(); ++block) {
@@ -58,10 +58,10 @@ struct Stretch {
   void move_to(Interval own, int64_t ahead) {
     origin = std::max<int64_t>(0, own.begin - conv.reach);
     begin = own.begin - origin, end = own.end - origin;
-    loaded = std::min(conv.timeline.steps(), own.end + ahead) - origin;
+    loaded = std::min(conv.packed.steps(), own.end + ahead) - origin;
     chunks.clear();
     for_each_chunk(
-        conv.timeline, {origin, origin + loaded}, false, [&](const Chunk& chunk, const Chunk&) {
+        conv.packed, {origin, origin + loaded}, false, [&](const Chunk& chunk, const Chunk&) {
           chunks.push_back(chunk);
           for (const Run* run = chunk.runs; run < chunk.runs + chunk.run_count; ++run) {
             const int64_t first = chunk.start + run->begin - origin,

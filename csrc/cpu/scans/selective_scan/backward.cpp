@@ -47,7 +47,7 @@ struct Backward : ScanWorker<V, Item> {
 
   void differentiate(int64_t span) {
     const ScanTensors& out = grads.inputs;
-    const bool splits_rows = inputs.u.shape[2] > this->plan.timeline.period();
+    const bool splits_rows = inputs.u.shape[2] > this->plan.packed.period();
     const auto tile = [&](const Chunk& chunk, Block& block) {
       differentiate_tile(chunk, block, span);
     };
@@ -204,7 +204,7 @@ void selective_scan_backward(const ScanTensors& given, const View& cu_seqlens, b
     Gradients<V> grads{
         grad_y,     grad_last_state, checkpoints,         out,           sum(out.A),   sum(out.B),
         sum(out.C), sum(out.D),      sum(out.delta_bias), {plan, out.B}, {plan, out.C}};
-    const auto left = [&](int64_t cut) { return plan.timeline.sequence_at(plan.cuts[cut]).end; };
+    const auto left = [&](int64_t cut) { return plan.packed.sequence_at(plan.cuts[cut]).end; };
     Carries<V> carries(plan);
     plan.for_each_task([&](int64_t span, const Slab& slab) {
       if (!plan.splits_sequence(span)) return;

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "cpu/scans/selective_scan/plan.h"
-#include "cpu/scans/sequences/shuffles.h"
+#include "cpu/simd/shuffles.h"
 
 namespace hopgt {
 
@@ -20,7 +20,7 @@ class ChannelSum {
       : plan_(plan),
         grad_(grad),
         vectors_(grad.rank == 4 ? ceil_div<int64_t>(plan.states, simd::kSize<V>) : 0),
-        per_slab_(plan.slabs_per_group > 1 ? vectors_ * plan.timeline.steps() : 0),
+        per_slab_(plan.slabs_per_group > 1 ? vectors_ * plan.packed.steps() : 0),
         parts_(new V[plan.slabs.size() * per_slab_]) {}
 
   // Takes the terms of a chunk, and leaves zeros.
@@ -37,10 +37,10 @@ class ChannelSum {
   void store() {
     if (!per_slab_) return;
     constexpr int64_t kSteps = 32 * kChunk;
-    const int64_t steps = plan_.timeline.steps();
+    const int64_t steps = plan_.packed.steps();
     parallel_for(ceil_div(steps, kSteps), plan_.threads, [&](int64_t task, int) {
       const Interval positions = {task * kSteps, std::min(steps, (task + 1) * kSteps)};
-      for_each_chunk(plan_.timeline, positions, false, [&](const Chunk& chunk, const Chunk&) {
+      for_each_chunk(plan_.packed, positions, false, [&](const Chunk& chunk, const Chunk&) {
         for (int64_t group = 0; group < plan_.groups; ++group) {
           for (int64_t i = 0; i < vectors_; ++i) {
             V* total = part(group, 0, i) + chunk.start;
@@ -58,7 +58,7 @@ class ChannelSum {
  private:
   V* part(int64_t group, int64_t slab, int64_t vector) {
     return &parts_[(group * plan_.slabs_per_group + slab) * per_slab_ +
-                   vector * plan_.timeline.steps()];
+                   vector * plan_.packed.steps()];
   }
 
   void store_chunk(const Chunk& chunk, int64_t group, int64_t vector, const V* tile) const {

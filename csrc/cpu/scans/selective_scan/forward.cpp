@@ -84,9 +84,7 @@ void selective_scan_forward(const ScanTensors& given, const View& cu_seqlens, bo
   const ScanTensors inputs = with_groups(given);
   with_scan_types(inputs, [&]<class V, class Item>(V, Item) {
     const ScanPlan plan(inputs, cu_seqlens, softplus, reverse, simd::kSize<V>, threads);
-    const auto entered = [&](int64_t cut) {
-      return plan.timeline.sequence_at(plan.cuts[cut]).begin;
-    };
+    const auto entered = [&](int64_t cut) { return plan.packed.sequence_at(plan.cuts[cut]).begin; };
     Carries<V> carries(plan);
     plan.for_each_task([&](int64_t span, const Slab& slab) {
       if (!plan.splits_sequence(span + 1)) return;

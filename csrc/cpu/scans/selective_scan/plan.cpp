@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "cpu/route_log.h"
+
 namespace hopgt {
 
 // Below this many updates of a vector of states, about 10 us, a thread does not earn its start.
@@ -24,12 +26,12 @@ ScanTensors with_groups(ScanTensors tensors) {
 ScanPlan::ScanPlan(const ScanTensors& inputs, const View& cu_seqlens, bool softplus, bool reverse,
                    int lanes, int most_threads)
     : inputs(inputs),
-      timeline(inputs.u, cu_seqlens, reverse),
+      packed(inputs.u, cu_seqlens, reverse),
       softplus(softplus),
       states(inputs.A.shape[1]) {
   groups = inputs.B.rank == 4 ? inputs.B.shape[1] : inputs.C.rank == 4 ? inputs.C.shape[1] : 1;
   const int64_t width = inputs.u.shape[1] / groups, per_group = ceil_div<int64_t>(width, lanes);
-  const int64_t work = timeline.steps() * groups * per_group * (states + 4);
+  const int64_t work = packed.steps() * groups * per_group * (states + 4);
   threads = std::clamp<int64_t>(work / kWorkPerThread, 1, most_threads);
 
   // Cuts between sequences are free. Slabs each sum their own gradients of B and C. Cuts inside a
@@ -41,6 +43,9 @@ ScanPlan::ScanPlan(const ScanTensors& inputs, const View& cu_seqlens, bool softp
     while (parts % slabs_per_group) --slabs_per_group;
     cut_into(parts / slabs_per_group);
   }
+  if (slabs_per_group > 1) log_route("split channels");
+  for (int64_t cut = 1; cut < spans(); ++cut)
+    log_route(splits_sequence(cut) ? "split time" : "split sequences");
 
   for (int64_t group = 0; group < groups; ++group) {
     for (int64_t i = 0; i < per_group; ++i) {
@@ -56,15 +61,15 @@ ScanPlan::ScanPlan(const ScanTensors& inputs, const View& cu_seqlens, bool softp
 
 // Returns whether every cut found the end of a sequence nearby.
 bool ScanPlan::cut_into(int64_t count) {
-  const int64_t steps = timeline.steps(), slack = steps / count / 8;
+  const int64_t steps = packed.steps(), slack = steps / count / 8;
   bool between_sequences = true;
   cuts.assign(1, 0);
   for (int64_t i = 1; i < count; ++i) {
     const int64_t even = steps * i / count;
-    const auto [begin, end] = timeline.sequence_at(even);
+    const auto [begin, end] = packed.sequence_at(even);
     int64_t cut = even - begin < end - even ? begin : end;
     if (std::abs(cut - even) > slack) {
-      cut = even / timeline.period() * timeline.period();
+      cut = even / packed.period() * packed.period();
       between_sequences = false;
     }
     if (cuts.back() < cut && cut < steps) cuts.push_back(cut);

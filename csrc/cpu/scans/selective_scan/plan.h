@@ -1,10 +1,11 @@
-// How a scan is shared between threads: spans of the timeline times slabs of the channels.
+// How a scan is shared between threads: spans of the packed sequences times slabs of the channels.
 #pragma once
 
+#include <limits>
 #include <vector>
 
 #include "cpu/scans/selective_scan/selective_scan.h"
-#include "cpu/scans/sequences/timeline.h"
+#include "cpu/scans/sequences/packed_sequences.h"
 
 namespace hopgt {
 
@@ -23,7 +24,7 @@ struct ScanPlan {
   int64_t spans() const { return cuts.size() - 1; }
   Interval span(int64_t index) const { return {cuts[index], cuts[index + 1]}; }
   bool splits_sequence(int64_t cut) const {
-    return cuts[cut] < timeline.steps() && timeline.sequence_at(cuts[cut]).begin < cuts[cut];
+    return cuts[cut] < packed.steps() && packed.sequence_at(cuts[cut]).begin < cuts[cut];
   }
 
   template <class Body>
@@ -33,7 +34,7 @@ struct ScanPlan {
   }
 
   const ScanTensors& inputs;
-  const Timeline timeline;
+  const PackedSequences packed;
   const bool softplus;
   const int64_t states;
   int threads;
@@ -57,19 +58,28 @@ class Carries {
       : states_(plan.states),
         per_cut_(plan.blocks.size() * states_),
         values_(plan.cuts.size() * per_cut_),
-        decays_(values_.size()) {}
+        log_decays_(values_.size()) {}
 
   V* value(int64_t cut, int64_t block) { return values_.data() + cut * per_cut_ + block * states_; }
-  V* decay(int64_t cut, int64_t block) { return decays_.data() + cut * per_cut_ + block * states_; }
+  // To the base 2.
+  V* log_decay(int64_t cut, int64_t block) {
+    return log_decays_.data() + cut * per_cut_ + block * states_;
+  }
 
+  // A span's decay can leave the range of floats while its product with the state does not, as when
+  // the state is zero. So it is applied in three factors, each finite and above zero.
   void chain(int64_t from_cut, int64_t to_cut) {
-    const V *from = value(from_cut, 0), *decays = decay(to_cut, 0);
-    for (int64_t i = 0; i < per_cut_; ++i) value(to_cut, 0)[i] += decays[i] * from[i];
+    const V limit = simd::splat<V>(std::numeric_limits<simd::Scalar<V>>::max_exponent - 3);
+    const V *from = value(from_cut, 0), *log_decays = log_decay(to_cut, 0);
+    for (int64_t i = 0; i < per_cut_; ++i) {
+      const V third = simd::exp2(simd::min(limit, simd::max(-limit, log_decays[i] / 3)));
+      value(to_cut, 0)[i] += from[i] * third * third * third;
+    }
   }
 
  private:
   int64_t states_, per_cut_;
-  std::vector<V> values_, decays_;
+  std::vector<V> values_, log_decays_;
 };
 
 }  // namespace hopgt

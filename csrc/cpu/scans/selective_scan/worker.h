@@ -134,7 +134,7 @@ struct ScanWorker {
     for (size_t i = 0; i < blocks.size(); ++i) {
       std::copy_n(blocks[i].carry, states, carries.value(cut, slab.begin + i));
       for (int64_t n = 0; n < states; ++n) {
-        carries.decay(cut, slab.begin + i)[n] = simd::exp2(blocks[i].elapsed * blocks[i].rate[n]);
+        carries.log_decay(cut, slab.begin + i)[n] = blocks[i].elapsed * blocks[i].rate[n];
       }
     }
   }
@@ -144,30 +144,29 @@ struct ScanWorker {
   template <class Body, class Finish>
   void for_each_tile(Interval positions, bool last_first, const View& checkpoints,
                      std::initializer_list<const View*> others, Body body, Finish finish) {
-    for_each_chunk(
-        plan.timeline, positions, last_first, [&](const Chunk& chunk, const Chunk& after) {
-          B.load_chunk(chunk, slab.group);
-          C.load_chunk(chunk, slab.group);
-          for (Block& block : blocks) {
-            const bool last = &block == &blocks.back();
-            const Chunk& next = last ? after : chunk;
-            const Channels channels = (last ? blocks[0] : (&block)[1]).channels;
-            prefetcher.clear();
-            const auto add = [&](const View& tensor) {
-              if (!prefetcher.add_slice(tensor, after, block.channels))
-                prefetcher.add(tensor, next, channels);
-            };
-            for (const View* tensor : {&inputs.u, &inputs.delta, &inputs.z}) add(*tensor);
-            for (const View* tensor : others) add(*tensor);
-            prefetcher.add(checkpoints, checkpoint_window(checkpoints, next, channels));
-            if (last)
-              B.prefetch(prefetcher, next, slab.group), C.prefetch(prefetcher, next, slab.group);
-            turn = 0;
-            body(chunk, block);
-            prefetcher.fetch_rest(turn);
-          }
-          finish(chunk);
-        });
+    for_each_chunk(plan.packed, positions, last_first, [&](const Chunk& chunk, const Chunk& after) {
+      B.load_chunk(chunk, slab.group);
+      C.load_chunk(chunk, slab.group);
+      for (Block& block : blocks) {
+        const bool last = &block == &blocks.back();
+        const Chunk& next = last ? after : chunk;
+        const Channels channels = (last ? blocks[0] : (&block)[1]).channels;
+        prefetcher.clear();
+        const auto add = [&](const View& tensor) {
+          if (!prefetcher.add_slice(tensor, after, block.channels))
+            prefetcher.add(tensor, next, channels);
+        };
+        for (const View* tensor : {&inputs.u, &inputs.delta, &inputs.z}) add(*tensor);
+        for (const View* tensor : others) add(*tensor);
+        prefetcher.add(checkpoints, checkpoint_window(checkpoints, next, channels));
+        if (last)
+          B.prefetch(prefetcher, next, slab.group), C.prefetch(prefetcher, next, slab.group);
+        turn = 0;
+        body(chunk, block);
+        prefetcher.fetch_rest(turn);
+      }
+      finish(chunk);
+    });
   }
 
   // Fills the tiles below, and the slope of the softplus if there is room for it.

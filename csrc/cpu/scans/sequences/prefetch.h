@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/scans/sequences/timeline.h"
+#include "cpu/scans/sequences/packed_sequences.h"
 
 namespace hopgt {
 

@@ -1,7 +1,8 @@
 #include "cpu/scans/sequences/tile.h"
 
-#include "cpu/scans/sequences/formats.h"
-#include "cpu/scans/sequences/shuffles.h"
+#include "cpu/simd/half_precision.h"
+#include "cpu/simd/partial.h"
+#include "cpu/simd/shuffles.h"
 
 namespace hopgt {
 namespace {
@@ -28,39 +29,6 @@ __attribute__((noinline)) void scatter(Scalar<S>* to, int64_t stride, int count,
   HOPGT_UNROLL
   for (int lane = 0; lane < kSize<S>; ++lane) {
     if (lane < count) to[lane * stride] = value[lane];
-  }
-}
-
-// Neither of these touches memory past `count` adjacent elements.
-template <class S>
-HOPGT_INLINE S load_first(const Scalar<S>* from, int count) {
-#if defined(__AVX512F__)
-  const __mmask16 mask = (1 << count) - 1;
-  if constexpr (std::is_same_v<S, Floats>) return _mm512_maskz_loadu_ps(mask, from);
-  if constexpr (std::is_same_v<S, Halves>) return (S)_mm256_maskz_loadu_epi16(mask, from);
-#elif defined(__AVX2__)
-  if constexpr (std::is_same_v<S, Floats>) {
-    return _mm256_maskload_ps(from, (__m256i)(iota<Vec<int>>() < count));
-  }
-#endif
-  return count == kSize<S> ? load<S>(from) : gather<S>(from, 1, count);
-}
-
-template <class S>
-HOPGT_INLINE void store_first(Scalar<S>* to, int count, S value) {
-#ifdef __AVX512F__
-  const __mmask16 mask = (1 << count) - 1;
-  if constexpr (std::is_same_v<S, Floats>) return _mm512_mask_storeu_ps(to, mask, value);
-  if constexpr (std::is_same_v<S, Halves>)
-    return _mm256_mask_storeu_epi16(to, mask, (__m256i)value);
-#endif
-  if (count == kSize<S>) return store(to, value);
-  const auto* from = reinterpret_cast<const Scalar<S>*>(&value);
-  HOPGT_UNROLL
-  for (int part = kSize<S> / 2; part > 0; part /= 2) {
-    if (!(count & part)) continue;
-    std::memcpy(to, from, part * sizeof(*to));
-    to += part, from += part;
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/scans/sequences/vectors.h"
+#include "cpu/simd/math.h"
 #include "view.h"
 
 namespace hopgt {

@@ -44,14 +44,7 @@ class NodeSieve {
 
   // In the lowest bit. The places wrap around.
   static Words look_up(Words table, Words places) {
-#if defined(__AVX512F__)
-    table = (Words)_mm512_maskz_permutexvar_epi32(0xFFFF, (__m512i)(places >> 5), (__m512i)table);
-#elif defined(__AVX2__)
-    table = (Words)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)(places >> 5));
-#else
-    table = ~Words{};
-#endif
-    return table >> (places & 31);
+    return simd::permute(table, places >> 5) >> (places & 31);
   }
 
   Words by_id_ = {}, by_hash_ = {};

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "cpu/searches/hop_partition/frontier.h"
-#include "cpu/searches/hop_partition/patch.h"
 #include "cpu/searches/hop_partition/sample.h"
+#include "cpu/searches/hop_partition/subgraph.h"
 
 namespace hopgt {
 
@@ -43,15 +43,17 @@ class alignas(64) Filler {
     write(nodes, destination(row, hop, std::ssize(nodes)), ascend);
   }
 
-  void fill(const Patch& patch, PatchSearch& search) {
-    const int64_t hops = std::ssize(patch.levels), longest_list = std::min(keep_, num_nodes_ / 32);
-    for (const int64_t row : patch.rows) {  // They are too scattered for the hardware to foresee.
+  void fill(const Subgraph& subgraph, SubgraphSearch& search) {
+    const int64_t hops = std::ssize(subgraph.levels),
+                  longest_list = std::min(keep_, num_nodes_ / 32);
+    for (const int64_t row :
+         subgraph.rows) {  // They are too scattered for the hardware to foresee.
       const int32_t* const list = destination(row, 0, 1).list;
       for (int line = 0; line < 4; ++line) __builtin_prefetch(list + 16 * line, 1);
     }
-    search.list(patch);
-    for (int index = 0; index < std::ssize(patch.rows); ++index) {
-      const int64_t row = patch.rows[index];
+    search.list(subgraph);
+    for (int index = 0; index < std::ssize(subgraph.rows); ++index) {
+      const int64_t row = subgraph.rows[index];
       const std::span<int32_t> all(search.members(index, 0).begin(),
                                    search.members(index, hops - 1).end());
       if (std::ssize(all) <= longest_list) {  // A row's lists are adjacent.

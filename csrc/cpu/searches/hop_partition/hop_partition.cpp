@@ -3,16 +3,17 @@
 #include <atomic>
 #include <optional>
 
+#include "cpu/pages.h"
+#include "cpu/route_log.h"
 #include "cpu/searches/hop_partition/fill.h"
 #include "cpu/searches/hop_partition/first_hop.h"
 #include "cpu/searches/hop_partition/lone_search.h"
 #include "cpu/searches/hop_partition/order.h"
-#include "cpu/pages.h"
 
 namespace hopgt {
 namespace {
 
-constexpr int64_t kMostPatchBytes = 200'000'000;
+constexpr int64_t kMostSubgraphBytes = 200'000'000;
 constexpr int64_t kFewTargets = 4, kUnlimited = INT64_MAX / 2;
 
 // A lone search that follows more edges than this costs more than its share of a joint one.
@@ -47,11 +48,11 @@ class alignas(64) Searcher {
 
   bool saw_overlap() const { return overlapping_; }
   LoneSearch& alone(const InEdges& graph) { return alone_ ? *alone_ : alone_.emplace(graph); }
-  PatchSearch& local(const InEdges& graph) { return local_ ? *local_ : local_.emplace(graph); }
+  SubgraphSearch& local(const InEdges& graph) { return local_ ? *local_ : local_.emplace(graph); }
 
  private:
   std::optional<LoneSearch> alone_;
-  std::optional<PatchSearch> local_;
+  std::optional<SubgraphSearch> local_;
   std::optional<Search<1>> narrow_;
   std::optional<WideSearch> wide_;
   bool overlapping_ = false;
@@ -113,12 +114,13 @@ bool count_alone(const HopSearch& search, std::span<const int64_t> rows, LoneSea
 }
 
 // Gives false if some 64 rows reach too much.
-bool cut_patches(const HopSearch& search, std::span<const int64_t> rows, PatchSearch& local,
-                 std::vector<Patch>& patches) {
-  patches.resize(ceil_div<size_t>(rows.size(), Patch::kTargets));
-  for (Patch& patch : patches) {
-    const size_t count = std::min<size_t>(Patch::kTargets, rows.size());
-    if (!local.cut_out(search.targets.at<int64_t>(), rows.first(count), search.num_hops, patch)) {
+bool cut_subgraphs(const HopSearch& search, std::span<const int64_t> rows, SubgraphSearch& local,
+                   std::vector<Subgraph>& subgraphs) {
+  subgraphs.resize(ceil_div<size_t>(rows.size(), Subgraph::kTargets));
+  for (Subgraph& subgraph : subgraphs) {
+    const size_t count = std::min<size_t>(Subgraph::kTargets, rows.size());
+    if (!local.cut_out(search.targets.at<int64_t>(), rows.first(count), search.num_hops,
+                       subgraph)) {
       return false;
     }
     rows = rows.subspan(count);
@@ -126,8 +128,7 @@ bool cut_patches(const HopSearch& search, std::span<const int64_t> rows, PatchSe
   return true;
 }
 
-}  // namespace
-
+// `Layout.of` in hopgt/sets.py: writes `starts`, and gives the numbers of members and of bitmaps.
 std::pair<int64_t, int64_t> lay_out(const View& counts, const View& starts, int64_t num_nodes) {
   const int64_t *count = counts.at<int64_t>(), rows = counts.shape[0], hops = counts.shape[1];
   int64_t *start = starts.at<int64_t>(), members = 0, bitmaps = 0;
@@ -141,6 +142,8 @@ std::pair<int64_t, int64_t> lay_out(const View& counts, const View& starts, int6
   }
   return {members, bitmaps};
 }
+
+}  // namespace
 
 std::unique_ptr<HopSearch> prepare_hops(View edge_index, int64_t num_nodes, View targets,
                                         int64_t num_hops, int64_t keep, int64_t seed, bool with_ids,
@@ -174,24 +177,27 @@ std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View cou
   std::vector<Searcher> searchers(threads);
   const bool tries_alone = share_little(graph, targets, search.num_hops, searchers[0]);
   trail.rows = tries_alone ? rows_in_order(rows) : rows_by_locality(graph, targets, threads);
-  std::atomic<int64_t> patch_bytes = 0;
+  std::atomic<int64_t> subgraph_bytes = 0;
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
     Searcher& searcher = searchers[thread];
     Trail::Task& task = trail.tasks[index];
     const std::span<const int64_t> own = trail.rows_of(index);
-    const bool tries_patches = !tries_alone && !searcher.saw_overlap();
-    std::vector<Patch> patches;
+    const bool tries_subgraphs = !tries_alone && !searcher.saw_overlap();
+    std::vector<Subgraph> subgraphs;
     if (tries_alone && count_alone(search, own, searcher.alone(graph))) {
+      log_route("alone");
       task.route = Trail::Route::kAlone;
-    } else if (tries_patches && cut_patches(search, own, searcher.local(graph), patches)) {
-      task.route = Trail::Route::kInPatches;
+    } else if (tries_subgraphs && cut_subgraphs(search, own, searcher.local(graph), subgraphs)) {
+      log_route("subgraphs");
+      task.route = Trail::Route::kInSubgraphs;
       int64_t nbytes = 0;
-      for (const Patch& patch : patches) {
-        searcher.local(graph).count(patch, search.keep, counts);
-        nbytes += patch.nbytes();
+      for (const Subgraph& subgraph : subgraphs) {
+        searcher.local(graph).count(subgraph, search.keep, counts);
+        nbytes += subgraph.nbytes();
       }
-      if ((patch_bytes += nbytes) <= kMostPatchBytes) task.patches = std::move(patches);
+      if ((subgraph_bytes += nbytes) <= kMostSubgraphBytes) task.subgraphs = std::move(subgraphs);
     } else {
+      log_route("together");
       searcher.run(graph, targets, trail, index, search.num_hops, false, [&](const auto& frontier) {
         count_members(frontier, num_nodes, search.keep, counts);
       });
@@ -233,12 +239,12 @@ void fill_hops(const HopSearch& search, View members, View bitmaps, int threads)
             target, search.num_hops, budget,
             [&](int64_t hop, std::span<int32_t> nodes) { filler.fill(row, hop, nodes, false); });
       }
-    } else if (task.route == Trail::Route::kInPatches) {
-      std::vector<Patch> again;
-      PatchSearch& local = searcher.local(graph);
-      if (task.patches.empty()) cut_patches(search, trail.rows_of(index), local, again);
-      for (const Patch& patch : task.patches.empty() ? again : task.patches) {
-        filler.fill(patch, local);
+    } else if (task.route == Trail::Route::kInSubgraphs) {
+      std::vector<Subgraph> again;
+      SubgraphSearch& local = searcher.local(graph);
+      if (task.subgraphs.empty()) cut_subgraphs(search, trail.rows_of(index), local, again);
+      for (const Subgraph& subgraph : task.subgraphs.empty() ? again : task.subgraphs) {
+        filler.fill(subgraph, local);
       }
     } else {
       searcher.run(graph, search.targets, trail, index, search.num_hops, true,

@@ -7,16 +7,16 @@
 #include <vector>
 
 #include "cpu/searches/hop_partition/graph.h"
-#include "cpu/searches/hop_partition/patch.h"
+#include "cpu/searches/hop_partition/subgraph.h"
 
 namespace hopgt {
 
 // What counting leaves for filling: how each task's targets are best searched.
 struct Trail {
-  enum class Route { kAlone, kInPatches, kTogether };
+  enum class Route { kAlone, kInSubgraphs, kTogether };
   struct Task {
     Route route = Route::kTogether;
-    std::vector<Patch> patches;  // Empty where they would take too much memory to keep.
+    std::vector<Subgraph> subgraphs;  // Empty where they would take too much memory to keep.
   };
 
   std::span<const int64_t> rows_of(int64_t task) const {
@@ -40,9 +40,6 @@ struct HopSearch {
 std::unique_ptr<HopSearch> prepare_hops(View edge_index, int64_t num_nodes, View targets,
                                         int64_t num_hops, int64_t keep, int64_t seed, bool with_ids,
                                         int threads);
-
-// `Layout.of` in hopgt/sets.py: writes `starts`, and gives the numbers of members and of bitmaps.
-std::pair<int64_t, int64_t> lay_out(const View& counts, const View& starts, int64_t num_nodes);
 
 // Writes `counts` and `starts`, and gives the numbers of listed members and of bitmaps.
 std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View counts, View starts,

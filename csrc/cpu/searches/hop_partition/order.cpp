@@ -22,9 +22,9 @@ bool ids_are_local(const InEdges& graph, int64_t distance) {
   return far * 8 <= sampled;
 }
 
-// Gives the nodes [first, end) positions in that range, as patches of 64 are grown breadth first,
+// Gives the nodes [first, end) positions in that range, as subgraphs of 64 are grown breadth first,
 // each beside the earlier ones. `first` is a multiple of 64.
-void place_in_patches(const InEdges& graph, int32_t first, int32_t end, int32_t* positions) {
+void place_in_subgraphs(const InEdges& graph, int32_t first, int32_t end, int32_t* positions) {
   const int32_t num_nodes = end - first;
   const int64_t* starts = graph.starts.at<int64_t>() + first;
   const int32_t* sources = graph.sources.at<int32_t>();
@@ -74,7 +74,8 @@ std::vector<int64_t> rows_by_locality(const InEdges& graph, const View& targets,
   if (!ids_are_local(graph, range / 32)) range = num_nodes;
   std::vector<int32_t> position(num_nodes);
   parallel_for(ceil_div(num_nodes, range), threads, [&](int64_t part, int) {
-    place_in_patches(graph, part * range, std::min(num_nodes, (part + 1) * range), position.data());
+    place_in_subgraphs(graph, part * range, std::min(num_nodes, (part + 1) * range),
+                       position.data());
   });
   std::vector<int64_t> cursor(graph.num_rows() / 64 + 2);
   for (int64_t row = 0; row < count; ++row) ++cursor[position[ids[row]] / 64 + 1];

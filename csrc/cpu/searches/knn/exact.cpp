@@ -1,7 +1,7 @@
 #include "cpu/searches/knn/exact.h"
 
-#include "cpu/searches/knn/halves.h"
 #include "cpu/parallel.h"
+#include "cpu/searches/knn/half_precision.h"
 
 namespace hopgt::knn {
 namespace {

@@ -1,11 +1,11 @@
 // The route for few queries: threads share the points, and read each one once.
 #include <atomic>
 
+#include "cpu/parallel.h"
+#include "cpu/searches/knn/preprocess.h"
 #include "cpu/searches/knn/routes.h"
 #include "cpu/searches/knn/rows.h"
 #include "cpu/searches/knn/shortlists.h"
-#include "cpu/searches/knn/survey.h"
-#include "cpu/parallel.h"
 
 namespace hopgt::knn {
 namespace {

@@ -1,10 +1,11 @@
 // The route for dense features: blocks of estimates, from which each query keeps a shortlist.
 #include <mutex>
 
+#include "cpu/parallel.h"
+#include "cpu/route_log.h"
+#include "cpu/searches/knn/preprocess.h"
 #include "cpu/searches/knn/quantized.h"
 #include "cpu/searches/knn/routes.h"
-#include "cpu/searches/knn/survey.h"
-#include "cpu/parallel.h"
 
 namespace hopgt::knn {
 namespace {
@@ -179,12 +180,16 @@ void search_around(const std::vector<double>& centre, const Graph& graph,
     const bool shares_tiles = has_many_blocks && graph.most_neighbors() * 4096 <
                                                      graph.points * (graph.problem.width + 64);
     if (graph.points <= kLargestBlock && graph.problem.width >= 128) {
+      log_route("half a block");
       return filter.search_half_a_block(team);
     }
+    log_route(shares_tiles ? "half the blocks" : "all blocks");
     shares_tiles ? filter.search_half_the_blocks(team) : filter.search_all_blocks(team);
   } else if (has_many_blocks && queries.size() <= 512 && !graph.problem.skip_self) {
+    log_route("streamed points");
     stream_points(graph, point_ids, queries, centre, team);
   } else {
+    log_route("all blocks");
     const Quantized points(graph, Side::kPoints, point_ids, centre, threads);
     Filter(graph, points, queries).search_all_blocks(team);
   }

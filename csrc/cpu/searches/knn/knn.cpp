@@ -2,10 +2,12 @@
 
 #include <atomic>
 
-#include "cpu/searches/knn/halves.h"
+#include "cpu/pages.h"
+#include "cpu/parallel.h"
+#include "cpu/route_log.h"
+#include "cpu/searches/knn/half_precision.h"
 #include "cpu/searches/knn/routes.h"
 #include "cpu/searches/knn/runs.h"
-#include "cpu/parallel.h"
 
 namespace hopgt::knn {
 namespace {
@@ -44,15 +46,24 @@ bool has_few_queries(const Problem& problem, Segment segment) {
          !suits_few_points(problem, segment, problem.most_neighbors(segment));
 }
 
+bool try_few_queries(const Problem& problem, Segment segment, Team team) {
+  if (!has_few_queries(problem, segment) || !search_few_queries(problem, segment, team))
+    return false;
+  log_route("few queries");
+  return true;
+}
+
 void search_graph(const Problem& problem, Segment segment, Team team) {
-  if (segment.points() == 0) return;
-  if (has_few_queries(problem, segment) && search_few_queries(problem, segment, team)) return;
+  if (segment.points() == 0 || try_few_queries(problem, segment, team)) return;
   const Graph graph(problem, segment, team.size());
-  if (suits_few_points(problem, segment, graph.most_neighbors()) && search_few_points(graph, team))
-    return;
-  if (graph.points <= 24 || graph.queries <= 3 || !problem.can_filter()) {
+  if (suits_few_points(problem, segment, graph.most_neighbors()) &&
+      search_few_points(graph, team)) {
+    log_route("few points");
+  } else if (graph.points <= 24 || graph.queries <= 3 || !problem.can_filter()) {
+    log_route("direct");
     search_directly(graph, team);
   } else if (suits_tree(graph)) {
+    log_route("tree");
     search_tree(graph, team);
   } else {
     search_filtered(graph, team);
@@ -86,13 +97,14 @@ double cost(const Problem& problem, Segment segment) {
 
 bool search(Problem problem, int threads) {
   constexpr double kSmallestTask = 50e3;  // Waking a thread takes about as long.
+  prefer_huge_pages<int64_t>(problem.out_queries);
+  prefer_huge_pages<int64_t>(problem.out_neighbors);
   const int64_t graphs = problem.segments.shape[0];
   double total = 0;
   for (int64_t graph = 0; graph < graphs; ++graph) total += cost(problem, problem.segment(graph));
   threads = static_cast<int>(std::clamp<double>(total / kSmallestTask, 1, threads));
-  Nearest alone;
-  std::vector<Nearest> several(threads > 1 ? threads : 0);
-  const Team team = threads > 1 ? Team(several) : Team(&alone, 1);
+  std::vector<Nearest> scratch(threads);
+  const Team team(scratch);
   const Widened queries(problem.y.values, threads);
   problem.y.values = queries.view();
   const bool is_measured = !std::isnan(problem.magnitude);
@@ -100,7 +112,7 @@ bool search(Problem problem, int threads) {
     // Few queries need just one pass over the points, so another would double their time.
     const Segment all = {0, problem.x.values.shape[0], 0, problem.y.values.shape[0]};
     if (graphs == 1 && problem.segment(0).points() == all.points() &&
-        has_few_queries(problem, all) && search_few_queries(problem, all, team)) {
+        try_few_queries(problem, all, team)) {
       return true;
     }
   }
@@ -114,7 +126,7 @@ bool search(Problem problem, int threads) {
     if (!std::isfinite(of_x) || !std::isfinite(of_y)) return false;
     problem.magnitude = std::max(of_x, of_y);
   }
-  if (try_search_sparse(problem, team)) return true;
+  if (try_search_sparse(problem, team)) return log_route("sparse"), true;
   if (graphs == 1) return search_graph(problem, problem.segment(0), team), true;
 
   // All threads work on a graph that would unbalance them. The others go to one thread, in runs.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/searches/knn/knn.h"
-#include "cpu/searches/knn/lanes.h"
+#include "cpu/searches/knn/types.h"
 
 namespace hopgt::knn {
 

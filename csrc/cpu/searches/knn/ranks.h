@@ -1,7 +1,7 @@
 // Sorting and selection for short arrays, by counting: size² / lanes steps, none of which branches.
 #pragma once
 
-#include "cpu/searches/knn/lanes.h"
+#include "cpu/searches/knn/types.h"
 
 namespace hopgt::knn {
 

@@ -2,7 +2,7 @@
 // more than the sums of a few queries. It takes every dtype.
 #pragma once
 
-#include "cpu/searches/knn/halves.h"
+#include "cpu/searches/knn/half_precision.h"
 #include "cpu/searches/knn/panels.h"
 
 namespace hopgt::knn {

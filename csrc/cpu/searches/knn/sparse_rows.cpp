@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/searches/knn/lanes.h"
 #include "cpu/parallel.h"
+#include "cpu/searches/knn/types.h"
 
 namespace hopgt::knn {
 namespace {

@@ -2,9 +2,9 @@
 // A box's distance is rounded in the same steps as a point's, and rounding keeps order, so it never
 // exceeds that of a point inside. The cosine distance is half the squared one between unit
 // vectors, up to rounding: there the tree only picks the points to measure.
-#include "cpu/searches/knn/routes.h"
-#include "cpu/searches/knn/survey.h"
 #include "cpu/parallel.h"
+#include "cpu/searches/knn/preprocess.h"
+#include "cpu/searches/knn/routes.h"
 
 namespace hopgt::knn {
 namespace {

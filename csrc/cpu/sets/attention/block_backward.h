@@ -2,6 +2,7 @@
 
 #include "cpu/sets/attention/blocks.h"
 #include "cpu/sets/attention/gradients.h"
+#include "cpu/simd/select.h"
 
 namespace hopgt::blocks {
 
@@ -173,7 +174,7 @@ class Backward {
         for (int r = 0; r < R; ++r) {
           const V value = simd::splat<V>(dscore[r * kColumns + column]);
           for (int i = 0; i < N; ++i)
-            add_where_greater(key[i], negated[r][i], value, by_row[r][i], by_column[i]);
+            simd::add_where_greater(key[i], negated[r][i], value, by_row[r][i], by_column[i]);
         }
         by_column.store(gated[column] + channel);
       }
@@ -221,7 +222,8 @@ class Backward {
         const V value = simd::splat<V>(dscore[at]);
         C by_column = C::load(gated[column]);
         for (int i = 0; i < N; ++i)
-          add_where_greater(C::load(k[column], i), negated[i], value, by_row[i], by_column[i]);
+          simd::add_where_greater(C::load(k[column], i), negated[i], value, by_row[i],
+                                  by_column[i]);
         by_column.store(gated[column]);
       });
       finish_query(thin_.rows[row], row, head, channel, negated, by_row, datt);
@@ -240,28 +242,6 @@ class Backward {
     }
     gated.add_to(part_.q(row.row, head) + channel);
     if (part_.all.type_emb) gated.add_to(part_.type_emb.rows(head, channel)[row.type_pair]);
-  }
-
-  // One sum goes to the add units and one to the FMA units, since AMD's compare on the former.
-  template <class V>
-  static HOPGT_INLINE void add_where_greater(V a, V b, V value, V& first, V& second) {
-#ifdef __AVX512F__
-    if constexpr (sizeof(V) == 64) {
-      const __mmask16 where = _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
-      first = _mm512_mask3_fmadd_ps(value, simd::splat<V>(1), first, where);
-      second = _mm512_mask_add_ps(second, where, second, value);
-      return;
-    }
-#endif
-    const V gated = a > b ? value : V{};
-    second += gated;
-#ifdef __FMA__
-    if constexpr (sizeof(V) == 32) {
-      first = _mm256_fmadd_ps(gated, simd::splat<V>(1), first);
-      return;
-    }
-#endif
-    first += gated;
   }
 
   void finish_keys(int64_t head) {

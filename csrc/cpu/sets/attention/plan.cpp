@@ -4,6 +4,8 @@
 #include <cmath>
 #include <span>
 
+#include "cpu/route_log.h"
+
 namespace hopgt {
 namespace {
 
@@ -108,6 +110,12 @@ Plan::Plan(const Attention& problem, int threads)
     if (4 * num_nodes <= 8 * num_sets + listed / 4 && fits(inputs.k.numel() + inputs.v.numel()))
       split = Split::kRowsAndCopies;
     spans = equal_spans(counts, cost, parts);
+  }
+
+  if (parts > 1) {
+    log_route(split == Split::kRows      ? "split rows"
+              : split == Split::kColumns ? "split columns"
+                                         : "split rows, with copies");
   }
 
   if ((bitmaps || is_long_list(longest)) && num_nodes >= 64 && inputs.q.dtype == DType::kFloat32 &&

@@ -28,18 +28,14 @@ void TileScores<T>::compute(const Tile& tile) {
   if (!shared_) values_.find(in.v, tile, tile.member, zeros_.data());
   if (edges)
     edges_.find(in.edge_attr ? in.edge_attr : in.edge_emb, tile, tile.edge_row, zeros_.data());
-  if (problem_.settings.negative_slope > 1) {
-    edges ? compute_scores<true, true>(tile, width_) : compute_scores<false, true>(tile, width_);
-  } else {
-    with_width<T>(width_, [&](auto width) {
-      edges ? compute_scores<true, false>(tile, width) : compute_scores<false, false>(tile, width);
-    });
-  }
+  with_width<T>(width_, [&](auto width) {
+    edges ? compute_scores<true>(tile, width) : compute_scores<false>(tile, width);
+  });
   if (problem_.labels.seed) draw_dropout(tile);
 }
 
 template <class T>
-template <bool Edges, bool Steep, class Width>
+template <bool Edges, class Width>
 void TileScores<T>::compute_scores(const Tile& tile, Width width) {
   const AttentionInputs& in = problem_.inputs;
   const auto k = keys();
@@ -61,8 +57,7 @@ void TileScores<T>::compute_scores(const Tile& tile, Width width) {
           for (int j = 0; j < kGroup; ++j) {
             V x = load<V>(q + at) + load<V>(key[j] + at);
             if constexpr (Edges) x += load<V>(edge[j] + at);
-            sums[j] +=
-                load<V>(att + at) * (Steep ? simd::min(x * slope, x) : simd::max(x * slope, x));
+            sums[j] += load<V>(att + at) * (x > 0 ? x : x * slope);
           }
         };
         const PerPair<T> sum = sum_over<T>(head, width, add);

@@ -60,7 +60,7 @@ class TileScores {
   EdgeFeatures<T> features;
 
  private:
-  template <bool Edges, bool Steep, class Width>
+  template <bool Edges, class Width>
   [[gnu::noinline]] void compute_scores(const Tile& tile, Width width);
   void draw_dropout(const Tile& tile);
 

@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "cpu/parallel.h"
-#include "cpu/simd/vector.h"
+#include "cpu/route_log.h"
+#include "cpu/simd/select.h"
 
 namespace hopgt {
 namespace {
@@ -24,40 +25,6 @@ int min_full_members(const AttentionInputs& inputs) {
   const int passes = std::max(1, std::popcount<uint64_t>(inputs.k.shape[2] % kLanes));
   const int64_t channels = (inputs.k.shape[2] + inputs.v.shape[2]) / passes;
   return static_cast<int>(10 + 38 * channels / (channels + 3 * kLanes));
-}
-
-[[maybe_unused]] constexpr auto kBitPositions = [] {
-  std::array<std::array<int32_t, 8>, 256> table{};
-  for (unsigned byte = 0; byte < 256; ++byte) {
-    for (unsigned bits = byte, count = 0; bits; bits &= bits - 1) {
-      table[byte][count++] = std::countr_zero(bits);
-    }
-  }
-  return table;
-}();
-
-// Writes the positions of the set bits, plus `first`, and may overhang them by a vector.
-HOPGT_INLINE int32_t* decode(uint64_t bits, int32_t first, int32_t* out) {
-  const int count = std::popcount(bits);
-  if (count <= 6) {
-    for (int i = 0; i < 6; ++i, bits &= bits - 1) out[i] = first + std::countr_zero(bits);
-    return out + count;
-  }
-#ifdef __AVX512F__
-  for (int bit = 0; bit < 64; bit += 16) {
-    const auto nodes = (__m512i)(simd::iota<simd::Vec<int32_t>>() + (first + bit));
-    const uint16_t mask = static_cast<uint16_t>(bits >> bit);
-    _mm512_storeu_si512(out, _mm512_mask_compress_epi32(nodes, mask, nodes));
-    out += std::popcount(mask);
-  }
-#else
-  for (int bit = 0; bit < 64; bit += 8) {
-    const uint8_t byte = static_cast<uint8_t>(bits >> bit);
-    simd::store(out, simd::load<simd::Vec<int32_t, 8>>(kBitPositions[byte].data()) + (first + bit));
-    out += std::popcount(byte);
-  }
-#endif
-  return out;
 }
 
 // The columns whose rows of k and v fit in L2 beside their gradients; 0 if stripes gain nothing.
@@ -268,6 +235,8 @@ class Tiler {
     const Block block{first, kColumns * next_word, all.first(full), all.subspan(full),
                       bitmaps_[last].set};
     if (!visit_.block(block)) return;
+    if (full > 0) log_route("full rows");
+    if (full < rows) log_route("thin rows");
     std::ranges::transform(words.left, chosen, words.left.begin(), std::bit_xor{});
     check_interrupt();
   }
@@ -281,7 +250,7 @@ class Tiler {
       for (int word = 0; word < count; ++word) {
         const Words& words = stripe_[word];
         const uint64_t bits = words.of[i] & -(words.left[i / 64] >> i % 64 & 1);
-        out = decode(bits, static_cast<int32_t>(64 * (first + word)), out);
+        out = simd::store_set_bits(bits, static_cast<int32_t>(64 * (first + word)), out);
       }
       add_segments(plain_, bitmaps_[i].set, bitmaps_[i].row, static_cast<int>(out - start),
                    Tile::kFull);
@@ -339,6 +308,7 @@ class Tiler {
       }
     }
     if (++flushed_ % 64 == 0) check_interrupt();
+    log_route("tiles");
     visit_.tile(tile);
     tile.size = tile.num_segments = 0;
   }

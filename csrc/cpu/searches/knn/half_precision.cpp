@@ -1,7 +1,7 @@
-#include "cpu/searches/knn/halves.h"
+#include "cpu/searches/knn/half_precision.h"
 
-#include "cpu/searches/knn/runs.h"
 #include "cpu/pages.h"
+#include "cpu/searches/knn/runs.h"
 
 namespace hopgt::knn {
 

@@ -1,4 +1,4 @@
-"""Evidence for each class from the training labels that random walks reach.
+"""Label propagation: logits for each class from the training labels that random walks reach.
 
 A hop set forgets how many paths lead to each member, and a network that memorises its training
 nodes never learns how far to trust their labels. So this is fitted apart from the network, on
@@ -27,7 +27,7 @@ WALK_SHARES = [eighths / 8 for eighths in range(1, 8)]  # Never 1: some nodes re
 
 
 class Blend(NamedTuple):
-    """Calibrated logits are network · the model's + walks · the evidence."""
+    """Calibrated logits are network · the model's + walks · the propagated ones."""
 
     network: float
     walks: float
@@ -35,33 +35,35 @@ class Blend(NamedTuple):
     val_accuracy: float
 
     @classmethod
-    def fit(cls, logits: Tensor, evidence: Tensor, y: Tensor) -> "Blend":
+    def fit(cls, logits: Tensor, propagated: Tensor, y: Tensor) -> "Blend":
         """The blend of lowest loss on the val split."""
         loss, temperature = calibrate(logits, y)
         scale = 1 / temperature
         blends = [cls(scale, 0.0, loss, score_logits(logits, y)["accuracy"])]
-        for share in WALK_SHARES if evidence.any() else ():
-            mixed = (1 - share) * scale * logits + share * evidence
+        for share in WALK_SHARES if propagated.any() else ():
+            mixed = (1 - share) * scale * logits + share * propagated
             loss, temperature = calibrate(mixed, y)
             weights = (1 - share) * scale / temperature, share / temperature
             blends.append(cls(*weights, loss, score_logits(mixed, y)["accuracy"]))
         return min(blends, key=lambda blend: blend.val_loss)
 
-    def __call__(self, logits: Tensor, evidence: Tensor) -> Tensor:
-        return self.network * logits + self.walks * evidence
+    def __call__(self, logits: Tensor, propagated: Tensor) -> Tensor:
+        return self.network * logits + self.walks * propagated
 
 
-def split_evidence(task: Task, settings: TrainSettings) -> dict[str, Tensor]:
-    """`walk_evidence` from the train split, for the other two."""
+def propagate_to_splits(task: Task, settings: TrainSettings) -> dict[str, Tensor]:
+    """`propagate_labels` from the train split, for the other two."""
     if torch.equal(task.val.targets, task.train.targets):
         # Without a val split of its own, nothing could say how far to trust the walks.
         settings = replace(settings, label_walks=0)
     nodes = task.val.targets, task.test.targets
-    evidence = walk_evidence(task.graph, task.train, len(task.classes), settings, torch.cat(nodes))
-    return dict(zip(("val", "test"), evidence.split([*map(len, nodes)]), strict=True))
+    propagated = propagate_labels(
+        task.graph, task.train, len(task.classes), settings, torch.cat(nodes)
+    )
+    return dict(zip(("val", "test"), propagated.split([*map(len, nodes)]), strict=True))
 
 
-def walk_evidence(
+def propagate_labels(
     graph: Graph, known: Split, classes: int, settings: TrainSettings, nodes: Tensor
 ) -> Tensor:
     """Logits [nodes, classes] to add to a network's.
@@ -69,9 +71,9 @@ def walk_evidence(
     They are zero for a node that reaches no label, and for all if the `known` labels do not
     predict one another in this graph.
     """
-    evidence = torch.zeros(len(nodes), classes, device=graph.device)
+    propagated = torch.zeros(len(nodes), classes, device=graph.device)
     if len(known.y) < FOLDS or not settings.label_walks or not graph.edge_index.numel():
-        return evidence
+        return propagated
     walker, profiles, sources = Walker(graph, settings.label_walks), None, known.targets
     y = (known.y if known.y.dim() == 2 else one_hot(known.y, classes)).float()
     # Training and prediction must decide alike, so this counts all nodes that either could ask for.
@@ -89,17 +91,17 @@ def walk_evidence(
         alike = [profiles.hidden_votes(shown, y, hidden) for shown, hidden in folds]
         votes = torch.cat([votes, torch.cat(alike, 1)])
     if (fit := _fit(votes.double(), known.y[torch.cat([hidden for _, hidden in folds])])) is None:
-        return evidence
+        return propagated
 
-    weights, reaches_any = iter(fit[0]), torch.zeros_like(evidence[:, :1], dtype=torch.bool)
+    weights, reaches_any = iter(fit[0]), torch.zeros_like(propagated[:, :1], dtype=torch.bool)
     for walk, scale in zip(walker.walks(sources, y, nodes), usual, strict=True):
-        evidence += next(weights) * _votes(walk, scale)
+        propagated += next(weights) * _votes(walk, scale)
         reaches_any |= walk[:, -1:] > 0
     asked = candidates[nodes]
     for vote in profiles.votes(y, nodes[asked]) if profiles else ():
-        evidence[asked] += next(weights) * vote
+        propagated[asked] += next(weights) * vote
         reaches_any[asked] |= vote.any(1, keepdim=True)
-    return evidence.add_(fit[1]).mul_(reaches_any)
+    return propagated.add_(fit[1]).mul_(reaches_any)
 
 
 def _folds(count: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:

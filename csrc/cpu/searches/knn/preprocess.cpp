@@ -1,4 +1,4 @@
-#include "cpu/searches/knn/survey.h"
+#include "cpu/searches/knn/preprocess.h"
 
 #include <string_view>
 

@@ -1,7 +1,7 @@
 // Exchanges the lanes of vectors with their positions in an array.
 #pragma once
 
-#include "cpu/scans/sequences/vectors.h"
+#include "cpu/simd/math.h"
 #include "cpu/simd/transpose.h"
 
 namespace hopgt::simd {

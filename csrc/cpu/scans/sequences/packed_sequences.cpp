@@ -1,15 +1,16 @@
-#include "cpu/scans/sequences/timeline.h"
+#include "cpu/scans/sequences/packed_sequences.h"
 
 namespace hopgt {
 
-int64_t Timeline::rank_at(int64_t position) const {
-  if (!packed_) return position / length_;
+int64_t PackedSequences::rank_at(int64_t position) const {
+  if (!cu_seqlens_) return position / length_;
   const int64_t token = reverse_ ? steps_ - 1 - position : position;
-  const int64_t sequence = std::upper_bound(packed_, packed_ + sequences_, token) - packed_ - 1;
+  const int64_t sequence =
+      std::upper_bound(cu_seqlens_, cu_seqlens_ + sequences_, token) - cu_seqlens_ - 1;
   return reverse_ ? sequences_ - 1 - sequence : sequence;
 }
 
-void Timeline::describe(Interval positions, Chunk& chunk) const {
+void PackedSequences::describe(Interval positions, Chunk& chunk) const {
   const auto [start, stop] = positions;
   chunk.start = start;
   chunk.steps = stop - start;

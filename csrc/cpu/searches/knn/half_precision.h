@@ -1,14 +1,14 @@
 // Features of a half type, read as the float32 that they stand for.
 #pragma once
 
-#include "cpu/searches/knn/lanes.h"
-#include "cpu/scans/sequences/formats.h"
+#include "cpu/searches/knn/types.h"
+#include "cpu/simd/half_precision.h"
 
 namespace hopgt::knn {
 
 template <class Format>
 struct Half {
-  operator float() const { return Format::widen(simd::Halves{bits})[0]; }
+  operator float() const { return Format::widen(simd::HalfBits{bits})[0]; }
 
   uint16_t bits;
 };
@@ -28,26 +28,17 @@ HOPGT_INLINE Doubles load_whole(const double* from) { return load<Doubles>(from)
 
 template <class Format>
 HOPGT_INLINE Floats load_whole(const Half<Format>* from) {
-  return Format::widen(load<simd::Halves>(&from->bits));
+  return Format::widen(load<simd::HalfBits>(&from->bits));
 }
 
 template <class Format>
 HOPGT_INLINE Floats load_first(const Half<Format>* from, int count) {
-#if defined(__AVX512F__)
-  return Format::widen((simd::Halves)_mm256_maskz_loadu_epi16((1u << count) - 1, from));
-#else
-  simd::Halves values = {};
-  for (int lane = 0; lane < count; ++lane) {
-    const auto is_own = simd::iota<simd::Halves>() == static_cast<uint16_t>(lane);
-    values |= (simd::Halves)is_own & from[lane].bits;
-  }
-  return Format::widen(values);
-#endif
+  return Format::widen(simd::load_first<simd::HalfBits>(&from->bits, count));
 }
 
 template <class Format>
 HOPGT_INLINE Doubles load_doubles(const Half<Format>* from) {
-  simd::Halves values = {};
+  simd::HalfBits values = {};
   std::memcpy(&values, from, sizeof(*from) * kDoubles);
   return __builtin_convertvector(simd::half<0>(Format::widen(values)), Doubles);
 }

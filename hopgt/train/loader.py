@@ -23,7 +23,7 @@ class Step(NamedTuple):
     size: int  # Targets on all ranks together.
 
 
-class Feed:
+class Loader:
     """Serves every model that has the settings of `model`, whatever its weights."""
 
     def __init__(self, model: GraphModel, task: Task, batch_size: int | None = None) -> None:

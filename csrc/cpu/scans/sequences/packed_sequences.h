@@ -68,16 +68,16 @@ struct Interval {
   int64_t begin, end;
 };
 
-class Timeline {
+class PackedSequences {
  public:
   // `cu_seqlens` is None or contiguous int64.
-  Timeline(const View& tensor, const View& cu_seqlens, bool reverse)
+  PackedSequences(const View& tensor, const View& cu_seqlens, bool reverse)
       : length_(tensor.shape[2]),
         steps_(tensor.shape[0] * length_),
         sequences_(cu_seqlens ? cu_seqlens.shape[0] - 1 : tensor.shape[0]),
-        packed_(cu_seqlens ? cu_seqlens.at<int64_t>() : nullptr),
+        cu_seqlens_(cu_seqlens ? cu_seqlens.at<int64_t>() : nullptr),
         reverse_(reverse),
-        period_(packed_ || length_ > kChunk ? kChunk : kChunk / length_ * length_) {}
+        period_(cu_seqlens_ || length_ > kChunk ? kChunk : kChunk / length_ * length_) {}
 
   int64_t steps() const { return steps_; }
 
@@ -97,14 +97,14 @@ class Timeline {
   // Where the sequence that is scanned `rank`-th starts.
   int64_t boundary(int64_t rank) const {
     const int64_t index = reverse_ ? sequences_ - rank : rank;
-    const int64_t token = packed_ ? packed_[index] : index * length_;
+    const int64_t token = cu_seqlens_ ? cu_seqlens_[index] : index * length_;
     return reverse_ ? steps_ - token : token;
   }
 
   int64_t rank_at(int64_t position) const;
 
   int64_t length_, steps_, sequences_;
-  const int64_t* packed_;
+  const int64_t* cu_seqlens_;
   bool reverse_;
   int64_t period_;
 };
@@ -112,16 +112,16 @@ class Timeline {
 // Calls body(chunk, the one after it) for the chunks of `positions`. The last is paired with
 // itself.
 template <class Body>
-void for_each_chunk(const Timeline& timeline, Interval positions, bool last_first, Body body) {
-  const int64_t period = timeline.period();
+void for_each_chunk(const PackedSequences& packed, Interval positions, bool last_first, Body body) {
+  const int64_t period = packed.period();
   const int64_t low = positions.begin / period,
                 count = ceil_div<int64_t>(positions.end, period) - low;
   Chunk chunks[2];
   for (int64_t i = 0; i <= count; ++i) {
     const int64_t index = std::min(i, count - 1),
                   start = (low + (last_first ? count - 1 - index : index)) * period;
-    timeline.describe({std::max(start, positions.begin), std::min(start + period, positions.end)},
-                      chunks[i % 2]);
+    packed.describe({std::max(start, positions.begin), std::min(start + period, positions.end)},
+                    chunks[i % 2]);
     if (i % 16 == 0) check_interrupt();
     [[maybe_unused]] const simd::FlushSubnormals flush;
     if (i > 0) body(chunks[1 - i % 2], chunks[i % 2]);

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hopgt.kernels.launch import ceil_div, kernel, launch
 
-_BLOCK = tl.constexpr(256)  # The timeline is padded to a multiple of this, and so of every chunk.
+_BLOCK = tl.constexpr(256)  # The steps are padded to a multiple of this, and so of every chunk.
 _FIELDS = tl.constexpr(5)
 
 
@@ -27,7 +27,7 @@ class Strided(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What the timeline holds for a position. Padding is sequences of one step, numbered -1."""
+    """A row of the table of steps. Padding is sequences of one step, numbered -1."""
 
     row: tl.tensor
     time: tl.tensor
@@ -40,19 +40,19 @@ def strided(x: Tensor | None) -> Strided | None:
     return None if x is None else Strided(x, *(*x.stride(), 0, 0)[:3])
 
 
-def build_timeline(x: Tensor, cu_seqlens: Tensor | None, reverse: bool) -> Tensor:
+def build_steps(x: Tensor, cu_seqlens: Tensor | None, reverse: bool) -> Tensor:
     batch, _, length = x.shape
     blocks = ceil_div(batch * length, _BLOCK.value)
-    timeline = x.new_empty(blocks * _BLOCK.value, _FIELDS.value, dtype=torch.int64)
+    step_table = x.new_empty(blocks * _BLOCK.value, _FIELDS.value, dtype=torch.int64)
     sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
     sizes = batch * length, length, sequences
-    launch(_build, (blocks,), x.device, timeline, cu_seqlens, *sizes, reverse)
-    return timeline
+    launch(_build, (blocks,), x.device, step_table, cu_seqlens, *sizes, reverse)
+    return step_table
 
 
 @kernel
 def _build(
-    timeline: tl.tensor,
+    step_table: tl.tensor,
     cu_seqlens: tl.tensor,
     steps: tl.int64,
     length: tl.int64,
@@ -74,7 +74,7 @@ def _build(
             candidates = candidates - candidates // 2
         lower = time - tl.load(cu_seqlens + sequence)
         higher = tl.load(cu_seqlens + sequence + 1) - 1 - time
-    entry = timeline + position * _FIELDS
+    entry = step_table + position * _FIELDS
     tl.store(entry, row)
     tl.store(entry + 1, time)
     tl.store(entry + 2, tl.where(real, sequence, -1))
@@ -83,8 +83,8 @@ def _build(
 
 
 @triton.jit
-def find_step(timeline: tl.tensor, position: tl.tensor) -> Step:
-    entry = timeline + position * _FIELDS
+def find_step(step_table: tl.tensor, position: tl.tensor) -> Step:
+    entry = step_table + position * _FIELDS
     return Step(
         tl.load(entry),
         tl.load(entry + 1),

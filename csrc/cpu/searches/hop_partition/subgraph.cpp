@@ -1,4 +1,4 @@
-#include "cpu/searches/hop_partition/patch.h"
+#include "cpu/searches/hop_partition/subgraph.h"
 
 #include "cpu/searches/hop_partition/frontier.h"
 
@@ -13,20 +13,20 @@ constexpr int kMostEdges = 65'000;  // So that places fit 16 bits.
 }  // namespace
 
 // Past a third of the graph, a search with whole vectors of targets is faster.
-PatchSearch::PatchSearch(const InEdges& graph)
+SubgraphSearch::SubgraphSearch(const InEdges& graph)
     : starts_(graph.starts.at<int64_t>()),
       sources_(graph.sources.at<int32_t>()),
       most_edges_(std::min(graph.sources.shape[0],
                            std::clamp<int64_t>(graph.sources.shape[0] / 3, 512, kMostEdges))),
       place_of_(graph.num_rows()),
-      nodes_(new int32_t[1 + Patch::kTargets + most_edges_ + kPadding]),
-      edge_sources_(new int32_t[Patch::kTargets + most_edges_ + kPadding]),
+      nodes_(new int32_t[1 + Subgraph::kTargets + most_edges_ + kPadding]),
+      edge_sources_(new int32_t[Subgraph::kTargets + most_edges_ + kPadding]),
       edge_destinations_(new int32_t[most_edges_ + kPadding]),
       sorter_(graph.num_rows()) {}
 
 // Turns `edge_sources_[first .. end)` into places, of which there were `size`. Gives their number.
-int32_t PatchSearch::place_sources(int32_t first, int32_t end, int32_t size) {
-  Patch::Place* const place_of = place_of_.data();
+int32_t SubgraphSearch::place_sources(int32_t first, int32_t end, int32_t size) {
+  Subgraph::Place* const place_of = place_of_.data();
   int32_t* const nodes = nodes_.get();
   for (int32_t& source : std::span(&edge_sources_[first], end - first)) {
     const int32_t node = source, is_new = place_of[node] == 0;
@@ -37,16 +37,16 @@ int32_t PatchSearch::place_sources(int32_t first, int32_t end, int32_t size) {
   return size;
 }
 
-bool PatchSearch::cut_out(const int64_t* targets, std::span<const int64_t> rows, int64_t num_hops,
-                          Patch& patch) {
+bool SubgraphSearch::cut_out(const int64_t* targets, std::span<const int64_t> rows,
+                             int64_t num_hops, Subgraph& subgraph) {
   if (num_hops > kMostHops) return false;
   int32_t *const sources = edge_sources_.get(), *const destinations = edge_destinations_.get();
   for (size_t row = 0; row < rows.size(); ++row)
-    sources[row] = patch.targets[row] = targets[rows[row]];
+    sources[row] = subgraph.targets[row] = targets[rows[row]];
   int32_t size = place_sources(0, rows.size(), 1), edges = 0;
-  std::copy_n(sources, rows.size(), patch.target_places);
-  patch.rows = rows;
-  patch.levels.assign(num_hops + 1, {size, 0});
+  std::copy_n(sources, rows.size(), subgraph.target_places);
+  subgraph.rows = rows;
+  subgraph.levels.assign(num_hops + 1, {size, 0});
   for (int32_t hop = 0, place = 1; hop < num_hops; ++hop) {
     const int32_t first = edges;
     for (; place < size; ++place) {
@@ -63,30 +63,31 @@ bool PatchSearch::cut_out(const int64_t* targets, std::span<const int64_t> rows,
       } while ((done += simd::kSize<Some>) < degree);
       edges += degree;
     }
-    patch.levels[hop].edges = edges;
-    patch.levels[hop + 1].places = size = place_sources(first, edges, size);
+    subgraph.levels[hop].edges = edges;
+    subgraph.levels[hop + 1].places = size = place_sources(first, edges, size);
   }
-  patch.edges.resize(edges);
+  subgraph.edges.resize(edges);
   for (int32_t edge = 0; edge < edges; ++edge) {
-    patch.edges[edge] = {Patch::Place(sources[edge]), Patch::Place(destinations[edge])};
+    subgraph.edges[edge] = {Subgraph::Place(sources[edge]), Subgraph::Place(destinations[edge])};
   }
   sorter_.sort(&nodes_[1], size - 1);
-  patch.nodes.assign(&nodes_[1], &nodes_[size]);
-  patch.places.resize(size - 1);
-  for (int32_t i = 1; i < size; ++i) patch.places[i - 1] = std::exchange(place_of_[nodes_[i]], 0);
+  subgraph.nodes.assign(&nodes_[1], &nodes_[size]);
+  subgraph.places.resize(size - 1);
+  for (int32_t i = 1; i < size; ++i)
+    subgraph.places[i - 1] = std::exchange(place_of_[nodes_[i]], 0);
   return true;
 }
 
 // Calls visit(hop, the targets that first reach each place at that hop), while there are any.
-void PatchSearch::for_each_hop(const Patch& patch, auto visit) {
-  const int64_t size = patch.levels.back().places;
+void SubgraphSearch::for_each_hop(const Subgraph& subgraph, auto visit) {
+  const int64_t size = subgraph.levels.back().places;
   words_.assign(3 * size, 0);
   uint64_t *const seen = words_.data(), *const current = seen + size, *const next = current + size;
-  for (size_t row = 0; row < patch.rows.size(); ++row) {
-    next[patch.target_places[row]] |= uint64_t{1} << row;
+  for (size_t row = 0; row < subgraph.rows.size(); ++row) {
+    next[subgraph.target_places[row]] |= uint64_t{1} << row;
   }
-  for (int64_t hop = 0; hop < std::ssize(patch.levels); ++hop) {
-    const auto [places, edges] = patch.levels[hop];
+  for (int64_t hop = 0; hop < std::ssize(subgraph.levels); ++hop) {
+    const auto [places, edges] = subgraph.levels[hop];
     uint64_t any = 0;
     for (int32_t place = 0; place < places; ++place) {
       any |= current[place] = next[place] & ~seen[place];
@@ -95,31 +96,32 @@ void PatchSearch::for_each_hop(const Patch& patch, auto visit) {
     if (!any) return;
     visit(hop, current);
 #pragma GCC unroll 4
-    for (const Patch::Edge edge : std::span(patch.edges).first(edges)) {
+    for (const Subgraph::Edge edge : std::span(subgraph.edges).first(edges)) {
       next[edge.source] |= current[edge.destination];
     }
   }
 }
 
-void PatchSearch::count(const Patch& patch, int64_t keep, const View& counts) {
-  for_each_hop(patch, [&](int64_t hop, const uint64_t* words) {
-    int32_t sizes[Patch::kTargets] = {};
-    count_bits(patch.levels[hop].places, [words](int64_t place) { return words[place]; }, sizes);
-    for (size_t row = 0; row < patch.rows.size(); ++row) {
-      counts.at<int64_t>(patch.rows[row])[hop] = std::min<int64_t>(sizes[row], keep);
+void SubgraphSearch::count(const Subgraph& subgraph, int64_t keep, const View& counts) {
+  for_each_hop(subgraph, [&](int64_t hop, const uint64_t* words) {
+    int32_t sizes[Subgraph::kTargets] = {};
+    count_bits(subgraph.levels[hop].places, [words](int64_t place) { return words[place]; }, sizes);
+    for (size_t row = 0; row < subgraph.rows.size(); ++row) {
+      counts.at<int64_t>(subgraph.rows[row])[hop] = std::min<int64_t>(sizes[row], keep);
     }
   });
 }
 
 // A vector of nodes at a time goes to each row that has some of them. A loop over each node's bits
 // would end unpredictably.
-void PatchSearch::append_frontier(const Patch& patch, const uint64_t* words, int32_t* ends) {
+void SubgraphSearch::append_frontier(const Subgraph& subgraph, const uint64_t* words,
+                                     int32_t* ends) {
   int32_t *const nodes = frontier_.data(), *const pairs = nodes + list_stride_,
                  *const lists = &lists_[0];
-  const int32_t* const all_nodes = patch.nodes.data();
-  const Patch::Place* const places = patch.places.data();
+  const int32_t* const all_nodes = subgraph.nodes.data();
+  const Subgraph::Place* const places = subgraph.places.data();
   int64_t size = 0;
-  for (int64_t i = 0, end = std::ssize(patch.nodes); i < end; ++i) {
+  for (int64_t i = 0, end = std::ssize(subgraph.nodes); i < end; ++i) {
     const uint64_t word = words[places[i]];
     nodes[size] = all_nodes[i];
     std::memcpy(pairs + 2 * size, &word, sizeof word);
@@ -145,9 +147,9 @@ void PatchSearch::append_frontier(const Patch& patch, const uint64_t* words, int
   }
 }
 
-void PatchSearch::list(const Patch& patch) {
-  constexpr int kRows = Patch::kTargets;
-  const int64_t size = std::ssize(patch.nodes), hops = std::ssize(patch.levels);
+void SubgraphSearch::list(const Subgraph& subgraph) {
+  constexpr int kRows = Subgraph::kTargets;
+  const int64_t size = std::ssize(subgraph.nodes), hops = std::ssize(subgraph.levels);
   if (size + kPadding > list_stride_) {
     list_stride_ = (size + size / 8 + kPadding) / 32 * 32 + 48;  // An odd number of cache lines.
     lists_.reset(new int32_t[kRows * list_stride_]);
@@ -156,11 +158,12 @@ void PatchSearch::list(const Patch& patch) {
   list_bounds_.resize((hops + 1) * kRows);
   int32_t ends[kRows], *bounds = list_bounds_.data();
   for (int row = 0; row < kRows; ++row) *bounds++ = ends[row] = row * list_stride_;
-  for_each_hop(patch, [&](int64_t hop, const uint64_t* words) {
+  for_each_hop(subgraph, [&](int64_t hop, const uint64_t* words) {
     if (hop == 0) {
-      for (size_t row = 0; row < patch.rows.size(); ++row) lists_[ends[row]++] = patch.targets[row];
+      for (size_t row = 0; row < subgraph.rows.size(); ++row)
+        lists_[ends[row]++] = subgraph.targets[row];
     } else {
-      append_frontier(patch, words, ends);
+      append_frontier(subgraph, words, ends);
     }
     bounds = std::copy_n(ends, kRows, bounds);
   });

@@ -1,0 +1,31 @@
+// Operations whose results are wider than their operands.
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace hopgt::simd {
+
+HOPGT_INLINE Vec<double> load_as_doubles(const float* from) {
+#if defined(__AVX512F__)  // GCC converts in two halves.
+  return _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+  return Vec<double>{from[0], from[1]};
+#endif
+}
+
+// Each lane holds two int16, and gets their dot product.
+HOPGT_INLINE Ints dot_pairs(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__SSE2__)
+  return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+}  // namespace hopgt::simd

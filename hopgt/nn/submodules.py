@@ -1,0 +1,45 @@
+"""Decides, for all layers, whether a submodule is fused into a kernel or called."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from hopgt.ops.linear import linear
+from hopgt.private import has_hooks
+
+
+def is_plain(module: nn.Module, *kinds: Any) -> bool:
+    """Whether it is one of `kinds` and its parameters tell all that it does.
+
+    Adapters, quantisation and parametrisation change a module's class or that of its weights.
+    Pruning and lazy sizes add hooks. Offloading replaces its `forward`.
+    """
+    return (
+        type(module) in kinds
+        and "forward" not in module.__dict__
+        and not has_hooks(module)
+        and _is_plain_tensor(getattr(module, "weight", None))
+        and _is_plain_tensor(getattr(module, "bias", None))
+    )
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Torch's or PyG's."""
+    pyg = sys.modules.get("torch_geometric.nn")
+    return is_plain(module, nn.Linear, getattr(pyg, "Linear", None))
+
+
+def project(module: Any, x: Tensor) -> Tensor:
+    """`module(x)`, with hopgt's product for the plain linear layers in it."""
+    if is_plain_linear(module):
+        return linear(x, module.weight, module.bias)
+    if not is_plain(module, nn.Sequential):
+        return module(x)
+    for part in module:
+        x = project(part, x)
+    return x
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return value is None or type(value) in (Tensor, nn.Parameter)
