@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, find_namespace_packages, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
@@ -55,7 +55,13 @@ class FreshCopy(build_py):
         super().run()
 
 
-kernels = ["hopgt.kernels", "hopgt.kernels.scans", "hopgt.kernels.sets"]
+kernels = [
+    "hopgt.kernels",
+    *(
+        f"hopgt.kernels.{name}"
+        for name in find_namespace_packages("kernels", exclude=["*__pycache__"])
+    ),
+]
 setup(
     # A top-level `kernels` would collide with Hugging Face's package of that name.
     packages=[*find_packages(include=["hopgt", "hopgt.*"]), *kernels],

@@ -61,18 +61,25 @@ def compiled(function):
 
 
 def step(forward, leaves, backward=True):
-    """A function that gives `forward()` and, with `backward`, the gradients of `leaves`."""
+    """A function that gives `forward()`, one tensor or a list, and the gradients of `leaves`."""
     upstream = None
+
+    def outputs():
+        out = forward()
+        return out if isinstance(out, list) else [out]
+
+    def like(out):
+        """The same values for each contender, in its dtype and memory order."""
+        values = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+        return torch.empty_like(out).copy_(values.bfloat16())
 
     def both_ways():
         nonlocal upstream
-        out = forward()
-        if upstream is None:  # The same values for each contender, in its dtype and memory order.
-            values = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
-            upstream = torch.empty_like(out).copy_(values.bfloat16())
-        return out, *torch.autograd.grad(out, leaves, upstream)
+        outs = outputs()
+        upstream = upstream or [like(out) for out in outs]
+        return *outs, *torch.autograd.grad(outs, leaves, upstream, materialize_grads=True)
 
-    return both_ways if backward else torch.no_grad()(lambda: (forward(),))
+    return both_ways if backward else torch.no_grad()(outputs)
 
 
 def assert_all_close(results, expected, tolerance):

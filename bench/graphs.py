@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+from torch_geometric.data import Data
 
 import hopgt
 from tests import graphs
@@ -22,6 +23,8 @@ _GENERATED = {
     "random": lambda: graphs.random_edges(7000, 56_000),
     "dense": lambda: graphs.random_edges(700, 150_000),
     "hubs": lambda: graphs.random_edges(7000, 56_000, skew=5),
+    "three edges a node": lambda: graphs.random_edges(30_000, 90_000),
+    "a million edges": lambda: graphs.random_edges(100_000, 1_000_000, skew=2),
     "large": lambda: graphs.random_edges(200_000, 2_000_000),
     "large with hubs": lambda: graphs.random_edges(200_000, 2_000_000, skew=4),
     "huge": lambda: graphs.random_edges(2_000_000, 10_000_000),
@@ -40,6 +43,18 @@ def load(name):
         edge_index = _GENERATED[name]().contiguous()
     num_nodes = int(edge_index.max()) + 1
     return edge_index, num_nodes, torch.arange(4057 if name == "bibliography" else num_nodes)
+
+
+@cache
+def typed(name):
+    """A `HeteroData` without features. A generated graph gets two node types and four relations."""
+    edge_index, num_nodes, _ = load(name)
+    if name in _GENERATED:
+        node_type = torch.arange(num_nodes) % 2
+        edge_type = 2 * node_type[edge_index[0]] + node_type[edge_index[1]]
+    else:
+        *_, node_type, edge_type = graphs.real(name)
+    return Data(edge_index=edge_index, num_nodes=num_nodes).to_heterogeneous(node_type, edge_type)
 
 
 def some(targets, count):

@@ -72,13 +72,17 @@ def ours(hops):
     return lambda *inputs: hopgt.hop_attention(*inputs, hops)
 
 
-def dense_masked(hops):
-    """Every score, then a masked softmax and a matrix product per hop."""
+def masks_of(hops):
     masks = torch.zeros(hops.num_hops + 1, 1, len(hops), hops.num_nodes, dtype=torch.bool)
     for hop, mask in enumerate(masks):
         member, row = hops.edge_index(hop).cpu()
         mask[0, row, member] = True
-    masks, occupied = masks.to(hops.device), (hops.counts > 0)[..., None, None]
+    return masks
+
+
+def dense_masked(hops):
+    """Every score, then a masked softmax and a matrix product per hop."""
+    masks, occupied = masks_of(hops).to(hops.device), (hops.counts > 0)[..., None, None]
 
     def attend(q, k, v, att):
         q, k, v = (x.transpose(0, 1) for x in (q, k, v))

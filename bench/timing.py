@@ -12,6 +12,7 @@ import torch
 from tests.support import ROOT
 
 WARM_UP, TIMED, SHORTEST_ROUND = 0.03, 0.15, 5e-4  # Seconds for each contender.
+LARGE = 50e6  # Bytes that a call adds.
 SLOW = 0.2  # A peer that takes longer gets one call to warm up, and one that is timed.
 
 # A child's own high-water mark starts at its parent's size, so a small parent must read it.
@@ -36,6 +37,12 @@ def time_function(benchmark, function, device, warms_up):
     result, peak, seconds = _probe(finished, device)
     if warms_up or seconds < SLOW:
         _, peak, seconds = _probe(discarded, device)
+    # A probe gives the freed memory back, and the heap takes a few calls to regain its size.
+    for _ in range(3 if peak > LARGE else 0):
+        before, start = seconds, perf_counter()
+        discarded()
+        if (seconds := perf_counter() - start) > 0.9 * before:
+            break
     calls, start = 0, perf_counter()
     while seconds < SLOW and perf_counter() < start + WARM_UP:
         discarded()

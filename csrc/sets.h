@@ -1,4 +1,5 @@
-// The graph and set layouts of hopgt/ops/sets/group_edges.py and hopgt/sets.py. All are contiguous.
+// The graph and set layouts of hopgt/ops/searches/hop_partition_cuda.py and hopgt/sets.py. All are
+// contiguous.
 #pragma once
 
 #include "view.h"

@@ -4,15 +4,30 @@ from importlib import import_module
 from types import ModuleType
 
 from hopgt import models, nn, ops, reference
+from hopgt.edges import Edges
 from hopgt.hops import Hops
-from hopgt.ops import hop_attention, hop_partition, knn, knn_graph, selective_scan
+from hopgt.nn.accelerate import accelerate
+from hopgt.ops import (
+    aggregate,
+    dot_attention,
+    hop_attention,
+    hop_partition,
+    knn,
+    knn_graph,
+    prepare_edges,
+    selective_scan,
+)
 from hopgt.ops.backend import backend_for, use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Edges",
     "Hops",
+    "accelerate",
+    "aggregate",
     "backend_for",
+    "dot_attention",
     "hop_attention",
     "hop_partition",
     "knn",
@@ -20,6 +35,7 @@ __all__ = [
     "models",
     "nn",
     "ops",
+    "prepare_edges",
     "reference",
     "selective_scan",
     "use_backend",

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,11 +31,3 @@ def constant(function: Function) -> Function:
 def has_hooks(module: torch.nn.Module) -> bool:
     """Torch has no public way to ask. Without these names, every module counts as hooked."""
     return any(len(getattr(module, name, [None])) for name in _HOOKS)
-
-
-def sampled_product(a: Tensor, b: Tensor, rows: Tensor, starts: Tensor, columns: Tensor) -> Tensor:
-    """a[row] · b[column] for each entry of a CSR pattern, without a tensor of [entries, width]."""
-    fused = getattr(torch.ops.aten, "_embedding_bag_per_sample_weights_backward", None)
-    if fused is None:
-        return (a[rows] * b[columns]).sum(1)
-    return fused(a, b, *(x.contiguous() for x in (columns, starts, rows)), mode=0)

@@ -10,7 +10,7 @@ import torch
 import hopgt
 from tests import graphs
 from tests.scans.scan_cases import OPTIONAL, is_float, offsets, scan_inputs
-from tests.sets.attention_cases import interpreted, make_inputs
+from tests.sets.attention_cases import for_score, interpreted, make_inputs, off_the_kink
 
 EDGES = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 129, 257, 330, 700)
 
@@ -68,6 +68,36 @@ def edge_attention():
     return {**inputs, **graph, **_attention_options()}
 
 
+def _sets():
+    """Hop sets or edges, with their numbers of rows and of nodes."""
+    if coin():
+        hops = hopgt.hop_partition(**hop_partition())
+        return hops, len(hops), hops.num_nodes
+    nodes = size(65)
+    return graphs.random_edges(nodes, size(700), skew=2), nodes, nodes
+
+
+def _attention(name):
+    sets, rows, nodes = _sets()
+    inputs = for_score(name, make_inputs(rows, nodes, *_heads()))
+    return {**inputs, "sets": sets, "dropout": random.choice([0, 0, 0.25])}
+
+
+def dot_attention():
+    return _attention("dot_attention")
+
+
+def gat_attention():
+    return _attention("gat_attention")
+
+
+def aggregate():
+    sets, _, nodes = _sets()
+    weight = off_the_kink(sets.size(1)) if torch.is_tensor(sets) and coin() else None
+    reduce = random.choice(["sum", "mean", "max", "min"])
+    return {"x": off_the_kink(nodes, size(257)), "sets": sets, "reduce": reduce, "weight": weight}
+
+
 def _search(queries):
     k = size(33) if coin() else torch.randint(9, [queries])
     return {"k": k, "cosine": coin(), "batch_size": 3, "return_distance": True}
@@ -122,9 +152,8 @@ def causal_conv():
     }
 
 
-DIFFERENTIABLE = {
-    c.__name__: c for c in (hop_attention, edge_attention, selective_scan, causal_conv)
-}
+_SETS = hop_attention, edge_attention, dot_attention, gat_attention, aggregate
+DIFFERENTIABLE = {case.__name__: case for case in (*_SETS, selective_scan, causal_conv)}
 SEARCHES = {case.__name__: case for case in (hop_partition, knn, knn_graph)}
 CASES = DIFFERENTIABLE | SEARCHES
 

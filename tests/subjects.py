@@ -52,7 +52,23 @@ def _sequence_layer(layer):
     return Call(lambda layer, x: layer(x.unflatten(0, (-1, 4))), layer)
 
 
+def _heterogeneous_layer(kind):
+    graphs = {(a, "to", b): torch.randint(NODES // 2, (2, 15)) for a, b in ("ab", "bb", "ba")}
+
+    def call(layer, x):
+        return torch.cat([*layer(dict(zip("ab", x.chunk(2), strict=True)), graphs).values()])
+
+    return Call(call, kind(WIDTH, WIDTH, (["a", "b"], list(graphs)), heads=2))
+
+
 LAYERS = {
+    "GATConv": lambda: _graph_layer(hopgt.nn.GATConv(WIDTH, 4, 2)),
+    "HANConv": lambda: _heterogeneous_layer(hopgt.nn.HANConv),
+    "HGTConv": lambda: _heterogeneous_layer(hopgt.nn.HGTConv),
+    "RGCNConv": lambda: _graph_layer(
+        hopgt.nn.RGCNConv(WIDTH, 4, 3), edge_type=torch.arange(40) % 3
+    ),
+    "TransformerConv": lambda: _graph_layer(hopgt.nn.TransformerConv(WIDTH, 4, 2)),
     "GATv2Conv": lambda: _graph_layer(hopgt.nn.GATv2Conv(WIDTH, 4, 2, bias=False)),
     "GATv2Conv, edge features": lambda: _graph_layer(
         hopgt.nn.GATv2Conv(WIDTH, 4, 2, edge_dim=3), edge_attr=torch.randn(40, 3).double()
@@ -99,7 +115,7 @@ def first_calls():
         for case in CASES.values():
             case(Draw(torch.device("cpu"), torch.float64))
         Dropout(0.5)(torch.ones(5000))
-        with patch("hopgt.ops.linear._gains", lambda _: True):
+        with patch("hopgt.ops.linear._gains", lambda *_: True):
             hopgt.ops.linear.linear(torch.randn(9, 5), torch.randn(4, 5), torch.randn(4))
     return calls
 

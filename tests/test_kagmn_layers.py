@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 import hopgt
 from hopgt.nn import GraphMamba, SelectiveKNNConv, knn_pairs
 from hopgt.nn.pairs import adaptive_k
-from hopgt.nn.segments import segment_softmax
 from hopgt.ops.sets.pair_distance import pair_distance
+from hopgt.ops.sets.segments import segment_softmax
 from hopgt.ops.sets.sparse_rows import SparseRows
 from tests.graphs import random_edges, undirected
 from tests.support import assert_close

@@ -10,7 +10,7 @@ from tests.support import assert_close
 
 @pytest.fixture(autouse=True)
 def _take_the_kernel(monkeypatch):
-    monkeypatch.setattr(fast, "_gains", lambda _: True)
+    monkeypatch.setattr(fast, "_gains", lambda *_: True)
 
 
 def assert_equals_torch(x, weight, bias, upstream=None):

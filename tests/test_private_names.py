@@ -42,13 +42,3 @@ def test_a_module_without_the_tables_of_hooks_counts_as_hooked():
     assert not private.has_hooks(module)
     del module._forward_hooks
     assert private.has_hooks(module)
-
-
-def test_the_sampled_product_without_its_operator(monkeypatch):
-    a, b = torch.randn(2, 3), torch.randn(4, 3)
-    rows, starts, columns = map(torch.tensor, ([0, 0, 1], [0, 2], [3, 1, 2]))
-    fused = private.sampled_product(a, b, rows, starts, columns)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.ops, "aten", None)
-        plain = private.sampled_product(a, b, rows, starts, columns)
-    torch.testing.assert_close([fused, plain], [(a @ b.T)[rows, columns]] * 2)

@@ -11,7 +11,8 @@ import torch
 from hopgt import _native
 edges, memory = torch.zeros(2, 99_999).long(), torch.empty(8 * 99_999, dtype=torch.uint8)
 sources, edge_ids = {}
-_native.cpu.group_edges(edges, (torch.empty(2).long(), sources, edge_ids), 2)"""
+grouped = torch.empty(2).long(), sources, edge_ids
+_native.cpu.edge_sets(edges, 1, torch.empty(1).long(), grouped, 2)"""
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def _wrong_relation(kernel):
 
 
 def _nan(kernel):
-    return lambda *arguments: (kernel(*arguments), arguments[1][:1].fill_(torch.nan))
+    return lambda *arguments: (kernel(*arguments), arguments[1][-1][:1].fill_(torch.nan))
 
 
 def _crash(kernel):
@@ -46,7 +46,7 @@ def _crash(kernel):
     ("kernel", "damage", "line"),
     [
         ("fill_relations", _wrong_relation, "hop_partition +FAILED +relative error inf"),
-        ("attention_forward", _nan, "edge_attention +FAILED +relative error nan"),
+        ("sets_forward", _nan, "edge_attention +FAILED +relative error nan"),
         ("count_hops", _crash, "hop_partition +FAILED +ZeroDivisionError"),
     ],
 )

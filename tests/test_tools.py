@@ -35,7 +35,7 @@ def loss_of(f):
 
 def gradient(f, inputs):
     inputs = leaves(inputs)
-    return torch.autograd.grad(loss_of(f)(*inputs), inputs)
+    return torch.autograd.grad(loss_of(f)(*inputs), inputs, materialize_grads=True)
 
 
 def func_grad(f, inputs):
@@ -48,14 +48,16 @@ def two_sums(f):
 
 def dual_numbers(f, inputs):
     with forward_ad.dual_level():
-        last = forward_ad.make_dual(inputs[-1], inputs[-1].cos())
-        return forward_ad.unpack_dual(f(*inputs[:-1], last)).tangent
+        *others, last = inputs[:3]
+        last = forward_ad.make_dual(last, last.cos())
+        return forward_ad.unpack_dual(f(*others, last, *inputs[3:])).tangent
 
 
 def second_derivative(f, inputs):
     inputs = leaves(inputs)
-    slopes = torch.autograd.grad(loss_of(f)(*inputs), inputs, create_graph=True)
-    return torch.autograd.grad(sum(x.square().sum() for x in slopes), inputs)
+    slopes = torch.autograd.grad(loss_of(f)(*inputs), inputs, create_graph=True, allow_unused=True)
+    size = sum(x.square().sum() for x in slopes if x is not None)
+    return torch.autograd.grad(size, inputs, materialize_grads=True)
 
 
 def per_sample_gradients(f, inputs):
@@ -165,13 +167,14 @@ def test_the_profiler_and_the_flop_counter_see_the_kernels(name):
 def test_opcheck(name):
     operator, flat = OPERATORS[name], list(first_calls()[name])
     if isinstance(operator, Differentiable):
-        flat[0], flat[-1] = flat[0].clone().requires_grad_(), True
+        first = next(i for i, x in enumerate(flat) if x is not None)
+        flat[first], flat[-1] = flat[first].clone().requires_grad_(), True
     torch.library.opcheck(operator.overload, flat)
 
 
 def test_every_layer_is_in_the_table():
     layers = {name for name in dir(hopgt.nn) if name[0].isupper() and not name.isupper()}
-    assert layers <= set(LAYERS)
+    assert {*layers, *hopgt.nn.PYG_LAYERS} <= set(LAYERS)
 
 
 @pytest.mark.parametrize("tool", ["jit.trace", "make_fx", "export"])
@@ -204,7 +207,7 @@ def test_a_traced_attention_refuses_features_of_another_graph():
     hops = hopgt.hop_partition(torch.randint(9, (2, 20)), 2, num_nodes=9)
     q, att = torch.randn(9, 1, 4), torch.randn(1, 4)
     program = torch.jit.trace(lambda k: hopgt.hop_attention(q, k, k, att, hops), q.clone())
-    with pytest.raises(RuntimeError, match="k to have 9 rows"):
+    with pytest.raises(RuntimeError, match="v to have 9 rows"):
         program(q[:3])
 
 

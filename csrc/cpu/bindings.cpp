@@ -9,21 +9,21 @@
 #include "cpu/scans/selective_scan/selective_scan.h"
 #include "cpu/searches/hop_partition/hop_partition.h"
 #include "cpu/searches/knn/knn.h"
-#include "cpu/sets/attention/attention.h"
 #include "cpu/sets/group_edges/group_edges.h"
+#include "cpu/sets/reduce_sets.h"
 #include "cpu/sets/token_attention/token_attention.h"
 #include "cpu/simd/processor.h"
 
 HOPGT_RECORD(ScanTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View, hopgt::View, hopgt::View, hopgt::View);
 
-HOPGT_RECORD(AttentionInputs, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
-             hopgt::View, hopgt::View);
-HOPGT_RECORD(AttentionLabels, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+HOPGT_RECORD(SetInputs, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+             hopgt::View, hopgt::View, hopgt::View);
+HOPGT_RECORD(SetOutputs, hopgt::View, hopgt::View, hopgt::View, hopgt::View);
+HOPGT_RECORD(SetLabels, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View);
-HOPGT_RECORD(AttentionSettings, double, uint32_t, double);
-HOPGT_RECORD(Attention, hopgt::AttentionInputs, hopgt::Sets, hopgt::AttentionLabels,
-             hopgt::AttentionSettings);
+HOPGT_RECORD(SetSettings, std::string, int64_t, double, uint32_t, double);
+HOPGT_RECORD(SetProblem, hopgt::SetInputs, hopgt::Sets, hopgt::SetLabels, hopgt::SetSettings);
 
 namespace hopgt {
 
@@ -46,7 +46,6 @@ void bind(py::module_& module) {
   py::register_local_exception_translator(explain_lack_of_memory);
   module.def("instruction_sets", &simd::instruction_sets);
   module.def("reset_route_log", &reset_route_log);
-  def_kernel(module, "group_edges", &group_edges);
   py::class_<HopSearch>(module, "HopSearch", py::module_local());
   def_kernel(module, "index_bounds", &index_bounds);
   def_kernel(module, "prepare_hops", &prepare_hops);
@@ -60,8 +59,8 @@ void bind(py::module_& module) {
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);
   def_kernel(module, "causal_conv_backward", &causal_conv_backward);
   def_kernel(module, "edge_sets", &edge_sets);
-  def_kernel(module, "attention_forward", &attention_forward);
-  def_kernel(module, "attention_backward", &attention_backward);
+  def_kernel(module, "sets_forward", &sets_forward);
+  def_kernel(module, "sets_backward", &sets_backward);
   def_kernel(module, "matmul", &matmul);
   module.def("matmul_beats_mkl", &matmul_beats_mkl);
   module.attr("MOST_TOKENS") = kMostTokens;

@@ -9,7 +9,6 @@ MOST_TOKENS: int
 class HopSearch: ...
 
 def instruction_sets() -> list[str]: ...
-def group_edges(edge_index: Tensor, grouped: Record, threads: int, /) -> None: ...
 def reset_route_log(on: bool, /) -> set[str]: ...
 def index_bounds(indices: Tensor, threads: int, /) -> tuple[int, int]: ...
 def prepare_hops(
@@ -35,23 +34,16 @@ def matmul_beats_mkl() -> bool: ...
 def edge_sets(
     edge_index: Tensor,
     num_nodes: int,
-    self_loops: bool,
     counts: Tensor,
     grouped: Record,
     threads: int,
     /,
 ) -> bool: ...
-def attention_forward(
+def sets_forward(problem: Record, outputs: Record, threads: int, /) -> None: ...
+def sets_backward(
     problem: Record,
-    z: Tensor,
-    softmax: Tensor,
-    threads: int,
-    /,
-) -> None: ...
-def attention_backward(
-    problem: Record,
-    z: Tensor,
-    softmax: Tensor,
+    z: Tensor | None,
+    statistics: Tensor,
     dz: Tensor,
     grads: Record,
     threads: int,

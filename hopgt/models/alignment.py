@@ -4,11 +4,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from hopgt.edges import Edges
 from hopgt.nn.hop_attention import quiet_linear, score_vector
+from hopgt.nn.pairs import Pairs
 from hopgt.nn.selection import PAIR_WIDTH, Neighborhood
-from hopgt.ops import edge_attention
+from hopgt.ops import edge_attention, prepare_edges
+from hopgt.ops.sets.segments import gather, segment_sum
 from hopgt.ops.sets.sparse_rows import SparseRows
+
+_EXCLUDED = -6e4  # The lowest that float16 holds, about.
 
 
 class Rows(NamedTuple):
@@ -17,6 +23,17 @@ class Rows(NamedTuple):
     nodes: Tensor  # int64 [T]
     neighbors: SparseRows  # [T, N]
     pairs: Tensor  # int64: the position of each entry of `neighbors` among all pairs
+    by_type: list[Tensor]  # The positions in `nodes` of each type's nodes.
+    edges: Edges  # `neighbors` again, prepared.
+
+    @classmethod
+    def of(cls, pairs: Pairs, nodes: Tensor, num_types: int) -> "Rows":
+        neighbors, entries = pairs.of_targets(nodes)
+        by_type = [
+            (pairs.node_type[nodes] == number).nonzero()[:, 0] for number in range(num_types)
+        ]
+        edges = prepare_edges(neighbors.indices().flip(0), (neighbors.width, len(nodes)))
+        return cls(nodes, neighbors, entries, by_type, edges)
 
 
 class Alignment(nn.Module):
@@ -43,19 +60,21 @@ class Alignment(nn.Module):
         means = (rows.neighbors.times(state.to(mean.dtype), mean) for state in states)
         mixed = torch.cat([w * x.to(h.dtype) for w, x in zip(self.mix, means, strict=True)], 1)
 
-        kept = mean.nonzero()[:, 0]
+        # Dropped pairs stay among the edges, whose number would otherwise depend on the weights.
+        # Their embedding gives them no attention, through a further channel.
+        relation = gather(self.relation_emb, pairs.relation[rows.pairs])
+        exclusion = (mean == 0).to(relation.dtype)[:, None, None] * _EXCLUDED
         attended = edge_attention(
-            self.query(h.index_select(0, rows.nodes))[:, None],
-            self.key(h)[:, None],
+            pad(self.query(gather(h, rows.nodes))[:, None], [0, 1]),
+            pad(self.key(h)[:, None], [0, 1]),
             h[:, None],
-            self.att,
-            torch.stack([rows.neighbors.columns[kept], rows.neighbors.rows[kept]]),
-            edge_emb=self.relation_emb,
-            edge_type=pairs.relation[rows.pairs[kept]],
+            pad(self.att, [0, 1], value=1),
+            rows.edges,
+            edge_emb=torch.cat([relation, exclusion], 2),
             negative_slope=0.2,
         )
-        aligned, node_type = self.output(attended.squeeze(1)), pairs.node_type[rows.nodes]
-        for number, layer in enumerate(self.by_type):
-            chosen = (node_type == number).nonzero()[:, 0]
+        has_any = segment_sum(mean, rows.neighbors.rows, len(rows.nodes)) > 0
+        aligned = self.output(attended.squeeze(1) * has_any[:, None])
+        for layer, chosen in zip(self.by_type, rows.by_type, strict=True):
             aligned = aligned.index_add(0, chosen, layer(mixed.index_select(0, chosen)))
         return aligned

@@ -55,14 +55,13 @@ class _Layer(nn.Module):
 
         x = self.dropout(h)
         k = project(self.key, x).unflatten(1, self.att.shape)
-        z = edge_attention(
+        return edge_attention(
             own(k),
             k,
             x.unflatten(1, self.att.shape),
             self.att,
-            block.edge_index,
+            block.edges,
             edge_emb=self.relation_emb,
-            edge_type=block.edge_type,
             negative_slope=0.2,
-        )
-        return own(h) + z.flatten(1)
+            bias=own(h).unflatten(1, self.att.shape),
+        ).flatten(1)

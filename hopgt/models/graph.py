@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from hopgt.checks import Checks
+from hopgt.edges import Grouping
 from hopgt.models.parts import NodeSet, read_parts
 from hopgt.models.scaling import apply_scaling
 from hopgt.models.schema import NodeType, Schema
-from hopgt.ops.sets.group_edges import InEdges, group_edges
+from hopgt.ops.sets.prepare_edges import group
 from hopgt.ops.sets.sparse_rows import SparseRows
 
 Targets = Tensor | str | tuple[str, Tensor] | None
@@ -87,8 +88,10 @@ class Graph:
         return self.node_type.device
 
     @cached_property
-    def in_edges(self) -> InEdges:
-        return group_edges(self.edge_index, self.num_nodes, with_ids=True)
+    def in_edges(self) -> Grouping:
+        return group(
+            Checks("Graph"), self.edge_index, self.num_nodes, self.num_nodes, with_ids=True
+        )
 
     def nodes(self, targets: Targets = None) -> Tensor:
         """The int64 node numbers that `targets` stands for."""

@@ -14,6 +14,7 @@ from hopgt.models.receptive_field import Block, compact, receptive_field
 from hopgt.nn import HopAttention, HopTransformer
 from hopgt.nn.dropout import Dropout
 from hopgt.ops import hop_partition
+from hopgt.ops.sets.segments import gather
 from hopgt.settings import setting
 
 
@@ -93,7 +94,7 @@ class H2Gormer(GraphModel):
 
     def run(self, batch: Batch) -> Output:
         h = self.encoder(self.projection(batch.inputs), batch.blocks)  # (2), and ĥ in (4)
-        z = position = h.index_select(0, batch.hops.targets)  # (22)
+        z = position = gather(h, batch.hops.targets)  # (22)
         if not self.settings.encoder_only:
             z = self.transformer(self.tokens(h, batch.hops))  # (4-6), (16-21)
             if self.settings.position:

@@ -16,9 +16,9 @@ from hopgt.models.penalties import knn_loss, structure_loss, type_loss, weight_l
 from hopgt.nn import GraphMamba, SelectiveKNNConv
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.pairs import KNN_RELATION, Pairs, adaptive_k, check_graph, join_pairs
-from hopgt.nn.segments import segment_softmax, segment_sum
 from hopgt.nn.selection import Neighborhood, Weighting
 from hopgt.ops import knn_graph
+from hopgt.ops.sets.segments import gather, segment_softmax, segment_sum
 from hopgt.ops.sets.sparse_rows import SparseRows
 from hopgt.settings import redefault, setting
 
@@ -167,7 +167,7 @@ class KAGMN(GraphModel):
         nodes = targets = plan.targets if rows is None else plan.targets[rows]
         if self.readout is not None:
             nodes = torch.isin(_graph_of(plan), targets).nonzero()[:, 0]
-        return Batch(plan, targets, Rows(nodes, *plan.pairs.of_targets(nodes)))
+        return Batch(plan, targets, Rows.of(plan.pairs, nodes, len(self.schema.node_types)))
 
     def run(self, batch: Batch) -> Output:
         plan, rows = batch.plan, batch.rows
@@ -177,9 +177,8 @@ class KAGMN(GraphModel):
             h = self.long_range(h, plan.hops)  # 3.6
         penalty = self._penalty(h, neighborhood, plan.batch) if self.training else 0.0  # 3.11
         if self.mamba is not None:
-            edge_index = torch.stack([plan.pairs.source, plan.pairs.target])
-            h = self.mamba(h, edge_index, plan.batch, neighborhood.mean)  # 3.7, 3.8
-        z = h.index_select(0, rows.nodes)
+            h = self.mamba(h, plan.pairs.nodes.edges, plan.batch, neighborhood.mean)  # 3.7, 3.8
+        z = gather(h, rows.nodes)
         if self.alignment is not None:
             z = z + self.alignment(h, states, neighborhood, rows)  # 3.9
         if self.readout is not None:  # 3.10

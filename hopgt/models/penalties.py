@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from hopgt.checks import accumulation_dtype
-from hopgt.nn.segments import segment_sum
 from hopgt.nn.selection import Neighborhood
+from hopgt.ops.sets.segments import segment_sum
 
 BLOCK_ROWS = 32
 
@@ -33,15 +33,21 @@ def structure_loss(
     Of more than `num_rows` rows it takes a random sample. One block of them is held at a time.
     """
     rows = torch.randperm(len(h), device=h.device)[:num_rows]
-    adjacency = neighborhood.adjacency.detach()
+    pairs, adjacency = neighborhood.pairs, neighborhood.adjacency.detach()
 
     def block(h: Tensor, rows: Tensor) -> Tensor:
         score = (h.index_select(0, rows) * h.size(1) ** -0.5 @ h.T).to(h.dtype)
         if batch is not None:
             score = score.masked_fill(batch[rows, None] != batch, -torch.inf)
-        neighbors, entries = neighborhood.pairs.of_targets(rows)
-        wanted = torch.zeros_like(score)
-        wanted[neighbors.rows, neighbors.columns] = adjacency[entries]
+        # The pairs of all other rows go to a spare one, so no size depends on the sample.
+        place = rows.new_full([len(h)], len(rows)).index_copy_(
+            0, rows, torch.arange(len(rows), device=h.device)
+        )
+        wanted = score.new_zeros(len(rows) + 1, len(h))
+        wanted.view(-1).scatter_(
+            0, place[pairs.target].mul_(len(h)).add_(pairs.source), adjacency.to(score.dtype)
+        )
+        wanted = wanted[:-1]
         return torch.nn.functional.mse_loss(score.softmax(1), wanted, reduction="sum")
 
     *others, last = rows.split(BLOCK_ROWS)
@@ -51,7 +57,7 @@ def structure_loss(
 
 def type_loss(h: Tensor, node_type: Tensor, num_types: int) -> Tensor:
     """The mean of (h_v − the centre of v's type)², over nodes and channels."""
-    sizes = node_type.bincount(minlength=num_types).clamp(min=1)
+    sizes = segment_sum(torch.ones_like(node_type), node_type, num_types).clamp(min=1)
     # The deviations sum to zero, so no gradient passes through the centres.
     centres = segment_sum(h.detach(), node_type, num_types) / sizes[:, None]
     squares = torch.nn.functional.mse_loss(h, centres.index_select(0, node_type), reduction="sum")

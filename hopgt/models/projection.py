@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hopgt.models.graph import NodeInputs, TypeInputs
 from hopgt.models.schema import NodeType, Schema
 from hopgt.nn.dropout import Dropout
+from hopgt.ops.sets.segments import gather
 from hopgt.ops.sets.sparse_rows import SparseRows
 
 Featureless = Literal["learned", "degree", "both"]
@@ -99,4 +100,4 @@ class _TypeProjection(nn.Module):
             )
         # Dropping whole vectors, as a one-hot input would, also prepares for unseen nodes.
         kept = self.dropout((known_row >= 0).to(h.dtype))
-        return h.addcmul(self.vectors.index_select(0, known_row.clamp(min=0)), kept[:, None])
+        return h.addcmul(gather(self.vectors, known_row.clamp(min=0)), kept[:, None])

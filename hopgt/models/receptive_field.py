@@ -6,35 +6,37 @@ import torch
 from torch import Tensor
 
 from hopgt import sets
+from hopgt.edges import Edges
 from hopgt.hops import Hops
 from hopgt.models.graph import Graph
+from hopgt.ops import prepare_edges
 
 
 class Block(NamedTuple):
     """The edges of one message-passing layer, from its input rows to its output rows."""
 
-    edge_index: Tensor  # int64 [2, E]
-    edge_type: Tensor  # int64 [E]
+    edges: Edges  # With their types.
     own_row: Tensor | None  # Each output's row in the input; None if the rows are the same.
 
 
 def receptive_field(graph: Graph, nodes: Tensor, layers: int) -> tuple[Tensor, list[Block]]:
     """The input nodes and the blocks, first to last, that give `nodes` (distinct, ascending)."""
-    starts, sources, edge_ids = graph.in_edges
+    counts, starts, sources, edge_ids = graph.in_edges
     assert edge_ids is not None
     blocks: list[Block] = []
     for _ in range(layers):
         if blocks and blocks[0].own_row is None:
             blocks.insert(0, blocks[0])
             continue
-        degrees = starts[nodes + 1] - starts[nodes]
-        edges = sets.ranges(starts[nodes], degrees)
+        degrees = counts[nodes, 0]
+        edges = sets.ranges(starts[nodes, 0], degrees)
         neighbors = sources.index_select(0, edges)
         inputs, row = _union(graph.num_nodes, nodes, neighbors)
         edge_index = torch.stack([row.index_select(0, neighbors), torch.repeat_interleave(degrees)])
         edge_type = graph.edge_type.index_select(0, edge_ids.index_select(0, edges))
         own_row = None if len(inputs) == len(nodes) else row[nodes]
-        blocks.insert(0, Block(edge_index, edge_type, own_row))
+        prepared = prepare_edges(edge_index, (len(inputs), len(nodes)), edge_type=edge_type)
+        blocks.insert(0, Block(prepared, own_row))
         nodes = inputs
     return nodes, blocks
 

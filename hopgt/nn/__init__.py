@@ -1,5 +1,6 @@
 """Layers on top of the operators."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hopgt.nn.graph_mamba import GraphMamba
@@ -10,7 +11,14 @@ from hopgt.nn.pairs import knn_pairs
 from hopgt.nn.selective_knn_conv import SelectiveKNNConv
 
 if TYPE_CHECKING:
-    from hopgt.nn.gatv2_conv import GATv2Conv as GATv2Conv
+    from hopgt.nn.conv import GATConv as GATConv
+    from hopgt.nn.conv import GATv2Conv as GATv2Conv
+    from hopgt.nn.conv import HANConv as HANConv
+    from hopgt.nn.conv import HGTConv as HGTConv
+    from hopgt.nn.conv import RGCNConv as RGCNConv
+    from hopgt.nn.conv import TransformerConv as TransformerConv
+
+PYG_LAYERS = ("GATConv", "GATv2Conv", "HANConv", "HGTConv", "RGCNConv", "TransformerConv")
 
 __all__ = [
     "GraphMamba",
@@ -23,9 +31,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> type:
-    # It needs PyG, which `import hopgt` does not. So `__all__` leaves it out too.
-    if name == "GATv2Conv":
-        from hopgt.nn.gatv2_conv import GATv2Conv
-
-        return GATv2Conv
+    # These need PyG, which `import hopgt` does not. So `__all__` leaves them out too.
+    if name in PYG_LAYERS:
+        return getattr(import_module("hopgt.nn.conv"), name)
     raise AttributeError(f"module 'hopgt.nn' has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """KA-GMN's ordered scan over each graph of a batch (sections 3.7 and 3.8 of its paper)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +11,7 @@ from hopgt.nn.dropout import Dropout
 from hopgt.nn.hop_attention import quiet_linear
 from hopgt.nn.mamba import Mamba
 from hopgt.nn.pairs import check_graph
-from hopgt.nn.segments import segment_sum, shares
+from hopgt.ops.sets.segments import gather, segment_sum, shares
 from hopgt.reference.random import random_bits
 from hopgt.tracing import refuse_tracing
 
@@ -48,7 +50,7 @@ class GraphMamba(nn.Module):
     def forward(
         self,
         x: Tensor,
-        edge_index: Tensor,
+        edge_index: Any,
         batch: Tensor | None = None,
         edge_weight: Tensor | None = None,
     ) -> Tensor:
@@ -56,7 +58,7 @@ class GraphMamba(nn.Module):
         refuse_tracing("GraphMamba")
         check = Checks("GraphMamba")
         check.floats("x", x, ["N", self.width])
-        check_graph(check, len(x), edge_index, batch)
+        edge_index = check_graph(check, len(x), edge_index, batch)
         if edge_weight is not None:
             check.floats("edge_weight", edge_weight, [edge_index.size(1)])
         tokens = F.layer_norm(x, [self.width])
@@ -81,7 +83,7 @@ def _priority(scores: Tensor, edge_index: Tensor, edge_weight: Tensor | None) ->
     own, sent = scores.to(accumulation_dtype(scores.dtype)).unbind(1)
     source, target = edge_index
     weight = own.new_ones(len(source)) if edge_weight is None else edge_weight.to(own.dtype)
-    around = shares(weight, target, len(own)) * sent.contiguous().index_select(0, source)
+    around = shares(weight, target, len(own)) * gather(sent.contiguous(), source)
     return (own + segment_sum(around, target, len(own))).sigmoid()
 
 

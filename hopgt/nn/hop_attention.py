@@ -7,6 +7,7 @@ from hopgt.checks import Checks
 from hopgt.hops import Hops
 from hopgt.nn.submodules import project
 from hopgt.ops import hop_attention
+from hopgt.ops.sets.segments import gather
 
 
 def head_width(layer: str, width: int, heads: int) -> int:
@@ -71,7 +72,7 @@ class HopAttention(nn.Module):
         check.floats("x", x, [hops.num_nodes, self.width])
         check.device("hops", hops.device)
         z = hop_attention(
-            project(self.query, x.index_select(0, hops.targets)).unflatten(1, self.att.shape),
+            project(self.query, gather(x, hops.targets)).unflatten(1, self.att.shape),
             project(self.key, x).unflatten(1, self.att.shape),
             project(self.value, x).unflatten(1, self.att.shape),
             self.att,

@@ -1,14 +1,17 @@
 """The pairs of nodes that KA-GMN may connect: a graph's edges and its nearest neighbours."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hopgt import sets
+from hopgt.adjacency import as_edge_index
 from hopgt.checks import Checks
-from hopgt.nn.segments import segment_sum, shares
+from hopgt.edges import Edges
 from hopgt.ops import knn_graph
+from hopgt.ops.sets.prepare_edges import as_edges
+from hopgt.ops.sets.segments import segment_sum, shares
 from hopgt.ops.sets.sparse_rows import SparseRows
 from hopgt.tracing import refuse_tracing
 
@@ -24,6 +27,7 @@ class Pairs(NamedTuple):
     proposed: Tensor  # int64 [2, K]: each KNN-only pair as its target found it, and its mirror
     node_type: Tensor  # int64 [N]
     edge_attr: Tensor | None  # [P, features]
+    num_node_types: int  # Known here, so that a layer checks it without reading from the device.
 
     @property
     def source(self) -> Tensor:
@@ -45,7 +49,7 @@ class Pairs(NamedTuple):
 
 def knn_pairs(
     x: Tensor,
-    edge_index: Tensor,
+    edge_index: Any,
     batch: Tensor | None = None,
     *,
     node_type: Tensor | None = None,
@@ -59,7 +63,7 @@ def knn_pairs(
 
     Args:
         x: [N, features].
-        edge_index: [2, E].
+        edge_index: [2, E], or edges in another form.
         batch, node_type: [N].
         edge_type: [E].
         edge_attr: [E, edge features].
@@ -67,7 +71,9 @@ def knn_pairs(
     refuse_tracing("knn_pairs")
     check = Checks("knn_pairs")
     check.floats("x", x, ["N", "features"])
-    check_graph(check, len(x), edge_index, batch)
+    if edge_type is None and isinstance(edge_index, Edges):
+        edge_type = edge_index.edge_type
+    edge_index = check_graph(check, len(x), edge_index, batch)
     edge_index, num_edges = edge_index.long(), edge_index.size(1)
     node_type = _ids(check, "node_type", node_type, len(x), edge_index)
     edge_type = _ids(check, "edge_type", edge_type, num_edges, edge_index)
@@ -125,20 +131,27 @@ def join_pairs(
         proposed[:, relation[proposed[0]] == KNN_RELATION],
         node_type,
         edge_attr,
+        int(node_type.max()) + 1 if num_nodes else 0,
     )
 
 
-def check_graph(check: Checks, num_nodes: int, edge_index: Tensor, batch: Tensor | None) -> None:
-    check.indices("edge_index", edge_index, [2, "E"])
-    check.in_range("edge_index", edge_index, num_nodes)
+def check_graph(check: Checks, num_nodes: int, graph: Any, batch: Tensor | None) -> Tensor:
+    """Gives edges of any form as an `edge_index`."""
+    if isinstance(graph, Edges):
+        edges = as_edges(check, graph, num_nodes, num_nodes)
+        edge_index = edges._derive("edge_index", lambda: edges.edge_index)
+    else:
+        check.indices("edge_index", edge_index := as_edge_index(graph)[0], [2, "E"])
+        check.in_range("edge_index", edge_index, num_nodes)
     if batch is None:
-        return
+        return edge_index
     check.indices("batch", batch, [num_nodes])
     check.in_range("batch", batch)
     source, target = (batch.index_select(0, end) for end in edge_index)
     if not torch.equal(source, target):
         edge = edge_index[:, source != target][:, 0].tolist()
         raise ValueError(check.message("edge_index", "to stay within each graph of batch", edge))
+    return edge_index
 
 
 def _ids(check: Checks, name: str, ids: Tensor | None, count: int, like: Tensor) -> Tensor:

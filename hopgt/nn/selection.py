@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.nn.hop_attention import quiet_linear
 from hopgt.nn.pairs import KNN_RELATION, Pairs
-from hopgt.nn.segments import segment_softmax, segment_sum, shares
 from hopgt.ops.sets.pair_distance import pair_distance
+from hopgt.ops.sets.segments import gather, segment_softmax, segment_sum, shares
 
 Weighting = Literal["similarity", "mlp", "uniform"]
 
@@ -60,7 +60,7 @@ class NeighborSelection(nn.Module):
             kept = 1 - by_target * by_source
 
         scale = segment_sum(kept, target, len(h)).clamp(min=1).rsqrt()
-        adjacency = kept * scale.index_select(0, target) * scale.index_select(0, source)
+        adjacency = kept * gather(scale, target) * gather(scale, source)
         score = torch.zeros_like(kept) if self.score is None else self.score(h, pairs).to(dtype)
         weight = segment_softmax(score, target, len(h), kept)
         return Neighborhood(pairs, kept, adjacency, weight, shares(kept.detach(), target, len(h)))
@@ -69,7 +69,7 @@ class NeighborSelection(nn.Module):
 def by_type_pair(table: Tensor, pairs: Pairs) -> Tensor:
     """[P]: table[the target's type, the source's type]."""
     cell = (pairs.node_type * len(table)).index_select(0, pairs.target)
-    return table.flatten().index_select(0, cell + pairs.node_type.index_select(0, pairs.source))
+    return gather(table.flatten(), cell + pairs.node_type.index_select(0, pairs.source))
 
 
 class _PairMLP(nn.Module):
@@ -86,7 +86,7 @@ class _PairMLP(nn.Module):
 
     def between(self, h: Tensor, source: Tensor, target: Tensor, e: Tensor | None = None) -> Tensor:
         p = self.project(h)
-        u, v = p.index_select(0, source), p.index_select(0, target)
+        u, v = gather(p, source), gather(p, target)
         hidden = self.hidden(torch.cat([u, v, (u - v).abs(), u * v], 1))
         return self.output((hidden if e is None else hidden + e).relu()).squeeze(1)
 
@@ -104,7 +104,7 @@ class _Margin(nn.Module):
 
     def forward(self, h: Tensor, pairs: Pairs, chosen: Tensor) -> Tensor:
         source, target = pairs.source[chosen], pairs.target[chosen]
-        kind = self.type_emb.index_select(0, pairs.node_type[target])
+        kind = gather(self.type_emb, pairs.node_type[target])
         threshold = self.threshold(h).squeeze(1) - self.offset
         return self.compatibility.between(h, source, target, kind) - threshold[target]
 
@@ -121,5 +121,5 @@ class _Similarity(nn.Module):
 
     def forward(self, h: Tensor, pairs: Pairs) -> Tensor:
         distance = pair_distance(self.project(h).to(accumulation_dtype(h.dtype)), pairs.nodes)
-        tables = by_type_pair(self.types, pairs) + self.relations.index_select(0, pairs.relation)
+        tables = by_type_pair(self.types, pairs) + gather(self.relations, pairs.relation)
         return LOG_GAIN * tables - self.alpha * distance

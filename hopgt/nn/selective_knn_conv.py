@@ -9,9 +9,9 @@ from hopgt.checks import Checks, accumulation_dtype
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.hop_attention import quiet_linear
 from hopgt.nn.pairs import Pairs, knn_pairs
-from hopgt.nn.segments import segment_sum, shares
 from hopgt.nn.selection import LOG_GAIN, Neighborhood, NeighborSelection, Weighting, by_type_pair
 from hopgt.ops import selective_scan
+from hopgt.ops.sets.segments import gather, segment_sum, shares
 from hopgt.tracing import refuse_tracing
 
 _MASK_WIDTH = 8  # Of each mask's hidden layer.
@@ -94,7 +94,9 @@ class SelectiveKNNConv(nn.Module):
         check = Checks("SelectiveKNNConv")
         check.floats("x", x, [len(pairs.node_type), self.width])
         check.device("edge_index", pairs.node_type.device)
-        check.in_range("node_type", pairs.node_type, self.num_node_types)
+        check.in_range(
+            "node_type", pairs.node_type, self.num_node_types, (0, pairs.num_node_types - 1)
+        )
         if (highest := pairs.relations.width - 2) >= self.num_relations:
             expected = f"to lie in [0, {self.num_relations})"
             raise IndexError(check.message("edge_type", expected, highest))
@@ -173,7 +175,7 @@ class _Masks(nn.Module):
     def forward(self, h: Tensor, neighborhood: Neighborhood) -> list[Tensor]:
         pairs, mean = neighborhood.pairs, neighborhood.mean
         *own, sent = self.first(h).chunk(4, 1)
-        sent = torch.cat([sent, self.type_emb.index_select(0, pairs.node_type)], 1)
+        sent = torch.cat([sent, gather(self.type_emb, pairs.node_type)], 1)
         states, types = pairs.nodes.times(sent.to(mean.dtype), mean).chunk(2, 1)
         table = self.relation_emb[: pairs.relations.width].to(mean.dtype)
         # No mean shows how many neighbours there are, which may be all that a graph offers.

@@ -3,9 +3,10 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from hopgt.ops.linear import linear
+from hopgt.ops.linear import Layer, linear, linears
 from hopgt.private import has_hooks
 
 
@@ -41,5 +42,25 @@ def project(module: Any, x: Tensor) -> Tensor:
     return x
 
 
+def project_all(x: Tensor, *parts: Any) -> list[Tensor]:
+    """Each part's result on `x`. A part is a module, or the weight and bias of a linear layer."""
+    layers: list[Layer | None] = [
+        part
+        if isinstance(part, tuple)
+        else (part.weight, part.bias)
+        if is_plain_linear(part)
+        else None
+        for part in parts
+    ]
+    fused = [layer for layer in layers if layer is not None]
+    results = iter(linears(x, fused) if fused else [])
+    return [
+        project(part, x) if layer is None else next(results)
+        for part, layer in zip(parts, layers, strict=True)
+    ]
+
+
 def _is_plain_tensor(value: Any) -> bool:
+    if torch.compiler.is_exporting():  # Export fakes all weights. Only a subclass has this method.
+        return not hasattr(value, "__tensor_flatten__")
     return value is None or type(value) in (Tensor, nn.Parameter)

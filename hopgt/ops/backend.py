@@ -19,7 +19,15 @@ from hopgt.private import constant
 Backend = Literal["native", "triton", "reference"]
 
 OLDEST_TRITON = "3.6"
-TRITON_OPERATORS = ("hop_attention", "edge_attention", "selective_scan", "causal_conv")
+TRITON_OPERATORS = (
+    "hop_attention",
+    "edge_attention",
+    "gat_attention",
+    "dot_attention",
+    "aggregate",
+    "selective_scan",
+    "causal_conv",
+)
 CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph")
 
 
@@ -33,7 +41,7 @@ _choice = _Choice()
 
 @contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
-    """Forces a back end in this thread. `"triton"` affects attention and the scan only."""
+    """Forces a back end in this thread. `"triton"` affects the sets and the scans only."""
     if backend not in get_args(Backend):
         raise ValueError(f"use_backend: expected one of {get_args(Backend)}, got {backend!r}")
     previous, _choice.forced = _choice.forced, backend

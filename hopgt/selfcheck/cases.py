@@ -71,6 +71,24 @@ def _edge_attention(draw: Draw) -> list[Tensor]:
     return draw.with_gradients(z, [q, k, v, att, edges])
 
 
+def _both_kinds_of_sets(draw: Draw) -> tuple[hopgt.Edges, hopgt.Hops]:
+    """Over 40 nodes. The hop sets have lists and bitmaps."""
+    edge_index = draw.indices(40, 2, 200)
+    return hopgt.prepare_edges(edge_index, 40), hopgt.hop_partition(edge_index, 2, num_nodes=40)
+
+
+def _attention(draw: Draw, attend: Callable[..., Tensor], *score_shape: int) -> list[Tensor]:
+    q, k, v = draw.eighths(40, *score_shape), draw.eighths(40, *score_shape), draw.floats(40, 2, 16)
+    z = [attend(q, k, v, sets).flatten() for sets in _both_kinds_of_sets(draw)]
+    return draw.with_gradients(torch.cat(z), [q, k, v])
+
+
+def _aggregate(draw: Draw) -> list[Tensor]:
+    (edges, hops), x, weight = _both_kinds_of_sets(draw), draw.eighths(40, 20), draw.eighths(200)
+    z = hopgt.aggregate(x, edges, "mean", weight=weight), hopgt.aggregate(x, hops, "max")
+    return draw.with_gradients(torch.cat([part.flatten() for part in z]), [x, weight])
+
+
 def _knn(draw: Draw) -> list[Tensor]:
     x, y = draw.floats(2100, 40), draw.floats(20, 40)
     return [*hopgt.knn(x, y, 5, return_distance=True), hopgt.knn(x, y, 40, cosine=True)]
@@ -103,6 +121,9 @@ CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "hop_partition": _hop_partition,
     "hop_attention": _hop_attention,
     "edge_attention": _edge_attention,
+    "gat_attention": lambda draw: _attention(draw, hopgt.ops.gat_attention, 2),
+    "dot_attention": lambda draw: _attention(draw, hopgt.dot_attention, 2, 16),
+    "aggregate": _aggregate,
     "knn": _knn,
     "knn_graph": _knn_graph,
     "selective_scan": _selective_scan,

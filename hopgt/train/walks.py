@@ -14,8 +14,8 @@ class Walker:
 
     def __init__(self, graph: Graph, steps: int) -> None:
         self.steps = steps
-        starts, sources, edge_ids = graph.in_edges
-        degrees = starts.diff()
+        counts, _, sources, edge_ids = graph.in_edges
+        degrees = counts[:, 0]
         node = torch.repeat_interleave(degrees)
         relations = max(len(graph.schema.relations), 1)
         groups, group, sizes = (node * relations + graph.edge_type[edge_ids]).unique(

@@ -247,7 +247,7 @@ def test_a_growth_past_the_range_of_floats_leaves_a_small_state_finite(
 @pytest.mark.parametrize(
     ("sizes", "route"),
     [
-        ((1, 1, 9000), "split time"),
+        ((1, 3, 9000), "split time"),
         ((1, 96, 500), "split channels"),
         ((90, 1, 100), "split sequences"),
     ],

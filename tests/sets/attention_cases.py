@@ -29,6 +29,20 @@ def make_inputs(rows, nodes, heads, width, value_width, **table_rows):
     }
 
 
+def for_score(name, inputs):
+    """`make_inputs`, for `dot_attention` or `gat_attention`."""
+    narrowed = ("q", "k", "edge_emb") if name == "gat_attention" else ()
+    return {key: x[..., 0] if key in narrowed else x for key, x in inputs.items() if key != "att"}
+
+
+def dense_hops():
+    """Of 70 nodes, with lists, bitmaps and empty sets."""
+    options = {"num_nodes": 70, "targets": torch.arange(9), "edge_type": torch.randint(3, [300])}
+    hops = hopgt.hop_partition(torch.randint(70, (2, 300)), 5, **options)
+    assert len(hops._bitmaps)
+    return hops
+
+
 def with_gradients(operator, inputs, dtype, device, **options):
     """The output and each input's gradient, with one dropout mask for every caller."""
     leaves = {name: x.to(device, dtype).detach().requires_grad_() for name, x in inputs.items()}
@@ -48,7 +62,7 @@ def assert_equals_reference(name, inputs, device, dtype=torch.float32, **options
     expected = with_gradients(reference, inputs, torch.float64, device, **options)
     # A gradient that cancels to nothing, as q's does when no member crosses the kink, has no
     # relative error, so it is held to the size of the terms that cancel.
-    floor = 0.1 * float(expected["z"].detach().norm()) / max(1, len(inputs["q"])) ** 0.5 + 1e-30
+    floor = 0.1 * float(expected["z"].detach().norm()) / max(1, len(expected["z"])) ** 0.5 + 1e-30
     for key, value in actual.items():
         assert value.dtype == dtype
         assert_close(value, expected[key], TOLERANCE[dtype], key, floor)

@@ -30,7 +30,7 @@ def device(triton_device, monkeypatch):
 
 @pytest.mark.parametrize("programs", [1, 4, 1024])
 def test_sweeps_split_in_any_way(device, monkeypatch, programs):
-    monkeypatch.setattr("hopgt.kernels.sets.attention_tiles.PROGRAMS", programs)
+    monkeypatch.setattr("hopgt.kernels.sets.tiles.PROGRAMS", programs)
     inputs, hops = hop_case(nodes=97, rows=65, shape=(1, 3, 5), types=2, sorted_types=True)
     assert len(hops._bitmaps) > 65
     assert_equals_reference("hop_attention", inputs, device, hops=hops, dropout=0.2)
@@ -50,7 +50,7 @@ def test_long_lists_between_bitmaps(device):
 
 @pytest.mark.parametrize("embedding", ["table", "per edge"])
 def test_hubs_and_lists_around_a_piece(device, monkeypatch, embedding):
-    monkeypatch.setattr("hopgt.kernels.sets.attention_lists.MOST_LANES", 32)  # As on a GPU.
+    monkeypatch.setattr("hopgt.kernels.sets.walk.PIECE", 32)
     degrees = torch.tensor([0, 32, 0, 33, 31, 1, 64, 0, 65, 1100, 2, 0])
     inputs, graph = edge_case(len(degrees), 6, int(degrees.sum()), (1, 3, 2), embedding)
     graph["edge_index"][1] = torch.repeat_interleave(degrees)[torch.randperm(int(degrees.sum()))]
@@ -151,10 +151,9 @@ def test_no_argument_is_forced_into_32_bits():
     """The interpreter ignores annotations, and would not notice a stride of 2³¹ being cut."""
     functions = [
         function
-        for path in (ROOT / "kernels").glob("*/*.py")
-        for function in vars(
-            import_module(f"hopgt.kernels.{path.parent.name}.{path.stem}")
-        ).values()
+        for path in (ROOT / "kernels").rglob("*.py")
+        for name in [".".join(path.relative_to(ROOT).with_suffix("").parts)]
+        for function in vars(import_module(f"hopgt.{name}")).values()
         if isinstance(function, triton.KernelInterface)
     ]
     assert functions

@@ -63,11 +63,13 @@ def test_self_loops(float_device, rows, nodes, edges):
     pairs = [(j, i) for j, i in graph["edge_index"].T.tolist() if j != i]
     assert len(pairs) < edges or not edges
     written = torch.tensor(pairs + [(i, i) for i in range(min(rows, nodes))]).T
-    actual, expected = (
-        with_gradients(edge_attention, inputs, torch.float32, float_device, dropout=0.3, **options)
-        for options in (graph | {"self_loops": True}, {"edge_index": written})
+    graph["self_loops"] = True
+    actual = with_gradients(edge_attention, inputs, torch.float64, float_device, **graph)
+    expected = with_gradients(
+        edge_attention, inputs, torch.float64, float_device, edge_index=written
     )
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
+    assert_equals_reference("edge_attention", inputs, float_device, **graph, dropout=0.3)
 
 
 def test_self_loops_and_a_bad_index_on_any_number_of_threads(threads):
@@ -152,7 +154,7 @@ def test_compiles():
         ("edge_type", lambda x: x + 1, IndexError, r"edge_type.*\[0, 3\).*3"),
         ("edge_type", lambda x: None, ValueError, r"edge_emb.*\[60, 2, 8\]"),
         ("edge_emb", lambda x: None, ValueError, "edge_emb.*edge_type"),
-        ("self_loops", lambda x: True, ValueError, "edge_emb.*self_loops"),
+        ("self_loops", lambda x: True, ValueError, "edge_type.*self_loops"),
         ("edge_attr", lambda x: torch.ones(60, 3).double(), ValueError, "edge_attr.*both"),
     ],
 )

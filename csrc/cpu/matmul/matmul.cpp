@@ -61,7 +61,9 @@ void matmul(View a, View b, View bias, View out, int threads) {
     band.pointer = a.at<float>(row);
     float* all = part ? partial.data() + (part - 1) * out.numel() : out.at<float>();
     const Rows<float> to(all + row * width, width);
-    Rows<const float> before(part ? nullptr : bias.at<float>(), 0);
+    const int64_t bias_stride = bias.rank == 2 ? bias.stride[0] : 0;
+    Rows<const float> before(part || !bias ? nullptr : bias.at<float>() + row * bias_stride,
+                             bias_stride);
     const int64_t end = depth * (part + 1) / parts;
     for (int64_t first = depth * part / parts; first < end; first += kDepth) {
       for_each_whole_chunk<float, kVectors>(

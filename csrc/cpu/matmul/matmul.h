@@ -6,7 +6,8 @@
 namespace hopgt {
 
 // out [M, N] = a [M, K] · b [K, N] + bias [N], in float32 and with K > 0. `a` has any strides, the
-// rows of `b` are contiguous, and so are the others. `bias` may be None.
+// rows of `b` are contiguous, and so are the others. `bias` may be None, or [M, N] and
+// even `out` itself.
 void matmul(View a, View b, View bias, View out, int threads);
 
 // Whether this is AVX-512 on an AMD processor, where MKL reaches only a third of the peak.

@@ -5,7 +5,7 @@ The others are searched 32 at a time, a bit each. Counting finds out which targe
 price of one wait for the device per capacity, and filling follows the same plan with none.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,17 @@ from torch import Tensor
 from hopgt import sets
 from hopgt.memory import memory_limit
 from hopgt.ops import gpu
-from hopgt.ops.sets.group_edges import InEdges
 
 WARP_CAPACITY = 512  # Nodes. At 12 bytes each, about 30 warps fit on a multiprocessor.
 BLOCK_CAPACITY = 4096
 WORKSPACE_SHARE = 1 / 16  # Of the device's memory.
 ROWS_PER_LAUNCH = 8 * 32  # For each block. Ctrl-C takes effect between launches.
+
+
+class InEdges(NamedTuple):
+    starts: Tensor  # int64 [rows + 1]
+    sources: Tensor  # int32 [E]
+    edge_ids: Tensor | None  # int64 [E]: each one's column in `edge_index`
 
 
 class CudaSearch:
@@ -84,7 +89,7 @@ class CudaSearch:
 
 
 def _in_edges(edge_index: Tensor, num_nodes: int, with_ids: bool) -> InEdges:
-    """Like `group_edges`, without its sort: a search does not mind the order within a row."""
+    """Grouped by destination without a sort: a search does not mind the order within a row."""
     num_edges = edge_index.size(1)
     graph = InEdges(
         edge_index.new_zeros(num_nodes + 1),

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from hopgt import reference
 from hopgt.checks import Checks
 from hopgt.hops import Hops
-from hopgt.ops.backend import backend_for
-from hopgt.ops.sets.set_attention import Inputs, Labels, check_inputs, set_attention
-from hopgt.reference.random import draw_seed
-from hopgt.sets import offsets
+from hopgt.ops.sets.front import check_heads, reduce_sets
+from hopgt.ops.sets.reduce_sets import register
+from hopgt.reference.pairs import Inputs
+
+_operator = register("hop_attention")
 
 
 def hop_attention(
@@ -40,71 +40,15 @@ def hop_attention(
         [T, K + 1, H, Dv], in the dtype of `v`.
     """
     check = Checks("hop_attention")
-    check_inputs(check, q, k, v, att, negative_slope, dropout)
+    check_heads(check, q, k, v)
+    check.floats("att", att, q.shape[1:], like=q)
     if not isinstance(hops, Hops):
         raise TypeError(check.message("hops", "to come from hop_partition", type(hops).__name__))
-    check.device("hops", hops.device)
-    if q.size(0) != hops.counts.size(0):
-        raise ValueError(check.message("q", f"to have a row per target ({len(hops)})", len(q)))
-    if k.size(0) != hops.num_nodes:
-        raise ValueError(check.message("k", f"to have a row per node ({hops.num_nodes})", len(k)))
     if type_emb is not None:
         check.floats("type_emb", type_emb, ["types", "types", *att.shape], like=q)
-        _check_table(
-            check,
-            "type_emb",
-            min(type_emb.size(0), type_emb.size(1)),
-            "node_type",
-            hops.node_type,
-            hops._num_node_types,
-        )
     if relation_emb is not None:
         check.floats("relation_emb", relation_emb, ["relations", *att.shape], like=q)
-        _check_table(
-            check,
-            "relation_emb",
-            relation_emb.size(0),
-            "edge_type",
-            hops.edge_type,
-            hops._num_relations,
-        )
-
-    backend = backend_for("hop_attention", q.device)
-    if backend == "reference":
-        return reference.hop_attention(
-            q,
-            k,
-            v,
-            att,
-            hops,
-            type_emb=type_emb,
-            relation_emb=relation_emb,
-            negative_slope=negative_slope,
-            dropout=dropout,
-        )
-
-    node_type = None if type_emb is None else hops.node_type
-    edge_emb = relation_emb if hops.num_hops else None
-    labels = Labels(
-        row_type=None if node_type is None else node_type[hops.targets],
-        node_type=node_type,
-        edge_starts=None if edge_emb is None else offsets(hops.counts[:, 1]),
-        edge_type=None if edge_emb is None else hops.edge_type,
-        edge_ids=None,
-        seed=draw_seed(q.device) if dropout else None,
+    inputs = Inputs(q, k, v, att, type_emb, relation_emb)
+    return reduce_sets(
+        _operator, check, "additive", inputs, hops, negative_slope=negative_slope, dropout=dropout
     )
-    inputs = Inputs(q, k, v, att, type_emb, edge_emb)
-    return set_attention(
-        inputs, hops._sets, labels, hops.num_nodes, negative_slope, dropout, backend
-    )
-
-
-def _check_table(
-    check: Checks, name: str, rows: int, ids_name: str, ids: Tensor | None, needed_rows: int
-) -> None:
-    if ids is None:
-        raise ValueError(check.message("hops", f"to be made with {ids_name}, for {name}", "none"))
-    if rows < needed_rows:
-        raise IndexError(
-            check.message(name, f"to cover {ids_name} {needed_rows - 1}", f"{rows} rows")
-        )

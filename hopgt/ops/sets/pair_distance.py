@@ -6,15 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hopgt.edges import Edges, Grouping
 from hopgt.ops.registry import Differentiable, Tensors
+from hopgt.ops.sets.aggregate import aggregate
+from hopgt.ops.sets.segments import segment_sum
 from hopgt.ops.sets.sparse_rows import SparseRows
+from hopgt.sets import offsets
 
 _BLOCK_PAIRS = 2**16
 
 
 def pair_distance(p: Tensor, pairs: SparseRows) -> Tensor:
     """[P]: ‖p[row] − p[column]‖ for each entry of a symmetric pattern."""
-    mirror = pairs.by_column.edge_ids  # Transposing a symmetric pattern only permutes it.
+    mirror = pairs.by_column.ids  # Transposing a symmetric pattern only permutes it.
     assert mirror is not None
     return _operator(_Arguments(p, pairs.counts, pairs.rows, pairs.columns, mirror))[0]
 
@@ -43,8 +47,11 @@ def _forward(a: _Arguments, training: bool) -> Tensors:
 def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[bool]) -> Tensors:
     (grad,), (distance,), p = upstream, saved, a.p.detach().contiguous()
     pull = ((grad + grad.index_select(0, a.mirror)) / distance).masked_fill_(distance == 0, 0)
-    total = pull.new_zeros(len(p)).index_add_(0, a.rows, pull)
-    return [total[:, None] * p - SparseRows(a.counts, a.columns, pull, len(p)).times(p, pull)]
+    by_row = Grouping(a.counts[:, None], offsets(a.counts)[:, None], a.columns.int(), None)
+    edges = Edges((len(p), len(p)), None, 0, True, by_row, None)
+    return [
+        segment_sum(pull, a.rows, len(p))[:, None] * p - aggregate(p, edges, "sum", weight=pull)
+    ]
 
 
 _operator = Differentiable(

@@ -1,0 +1,13 @@
+"""Drop-ins for PyG's layers: its arguments, state dicts and results, on hopgt's operators."""
+
+from hopgt.extras import needs_extra
+
+with needs_extra("a drop-in for PyG's layers", "train"):
+    from hopgt.nn.conv.gat_conv import GATConv
+    from hopgt.nn.conv.gatv2_conv import GATv2Conv
+    from hopgt.nn.conv.han_conv import HANConv
+    from hopgt.nn.conv.hgt_conv import HGTConv
+    from hopgt.nn.conv.rgcn_conv import RGCNConv
+    from hopgt.nn.conv.transformer_conv import TransformerConv
+
+__all__ = ["GATConv", "GATv2Conv", "HANConv", "HGTConv", "RGCNConv", "TransformerConv"]

@@ -1,0 +1,89 @@
+"""PyG's `RGCNConv` on `aggregate`, with all relations in one pass."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from hopgt.adjacency import is_sparse_matrix
+from hopgt.checks import Checks
+from hopgt.edges import Edges
+from hopgt.nn.conv import fused
+from hopgt.nn.conv.drop_in import drop_in
+from hopgt.ops import aggregate
+from hopgt.ops.linear import linear, linears
+from hopgt.ops.sets.prepare_edges import as_edges, checked_ids
+from hopgt.ops.sets.relation_sets import RelationSets, relation_sets
+from hopgt.ops.sets.segment_matmul import segment_matmul
+
+
+@drop_in({"x": "Tensor", "edge_type_ptr": "OptTensor"})
+class RGCNConv(pyg.RGCNConv):
+    """x'[i] = x[i] root + Σ_r mean(x[j] over the edges j → i of relation r) W_r + bias.
+
+    The arguments, state dict and results of `torch_geometric.nn.RGCNConv`. It multiplies only the
+    (relation, destination) pairs that have an edge. A call that looks inside message passing, or
+    aggregates by neither the sum nor the mean, runs PyG's code.
+    """
+
+    def forward(self, x: Any, edge_index: Any, edge_type: Tensor | None = None) -> Tensor:
+        """`x` is [N, in], the nodes' numbers, None for all numbers, or a pair of such."""
+        if is_sparse_matrix(edge_index) or not fused.can_fuse(
+            self, pyg.RGCNConv, pyg.SumAggregation, pyg.MeanAggregation
+        ):
+            if edge_type is None and isinstance(edge_index, Edges):
+                edge_type = edge_index.edge_type
+            return super().forward(x, fused.for_pyg(edge_index), edge_type)
+
+        check, weight = Checks("RGCNConv"), self.weight
+        x_source = x[0] if isinstance(x, tuple) else x
+        if x_source is None:
+            x_source = torch.arange(self.in_channels_l, device=weight.device)
+        x_target = x[1] if isinstance(x, tuple) else x_source
+        has_features = isinstance(x_target, Tensor) and x_target.is_floating_point()
+        if has_features:
+            fused.check_features(check, "x", x_source)
+            fused.check_features(check, "x", x_target)
+        elif self.num_blocks is not None:
+            raise ValueError(check.message("x", "to be features, beside num_blocks", "numbers"))
+        else:
+            check.indices("x", x_source, ["N"])
+            check.indices("x", x_target, ["T"])
+        sizes = x_source.size(0), x_target.size(0), self.num_relations
+        sets = relation_sets(check, edge_index, edge_type, *sizes)
+
+        if self.num_bases is not None:
+            weight = torch.tensordot(self.comp, weight, 1)
+        reduce = "mean" if isinstance(self.aggr_module, pyg.MeanAggregation) else "sum"
+        blocks = weight if self.num_blocks is not None else weight[:, None]
+        if has_features and x_source.layout is torch.strided:
+            check.floats("x", x_source, ["N", self.in_channels_l])
+            pooled = aggregate(x_source, sets.members, reduce)
+            dtype = fused.product_dtype(pooled, weight.dtype)
+            messages = segment_matmul(pooled.to(dtype), blocks.to(dtype), sets.bounds)
+        else:
+            if has_features:  # Pooling would make sparse rows dense, so the products come first.
+                layers = [(torch.block_diag(*parts).T, None) for parts in blocks]
+                weight = torch.stack(linears(x_source, layers))
+                x_source = torch.arange(sizes[0], device=weight.device)
+            rows = _table_rows(check, sets, x_source, weight.size(1))
+            messages = aggregate(weight.flatten(0, 1), rows, reduce)
+
+        own = self.bias
+        if self.root is not None and has_features:
+            own = linear(x_target, self.root.T, own)
+        elif self.root is not None:
+            own = self.root[x_target] if own is None else self.root[x_target] + own
+        return aggregate(messages.to(self.weight.dtype), sets.owners, "sum", bias=own)
+
+
+def _table_rows(check: Checks, sets: RelationSets, numbers: Tensor, rows: int) -> Edges:
+    """The same sets, of rows in a table of [relations · rows] in place of nodes."""
+    source, of_edge = sets.members.edge_index
+    bounds = sets.bounds.to(of_edge.device)
+    relation = torch.searchsorted(bounds, of_edge, right=True) - 1
+    members = torch.stack(
+        [relation * rows + checked_ids(check, "x", numbers, rows)[source], of_edge]
+    )
+    return as_edges(check, members, (bounds.size(0) - 1) * rows, sets.members.size[1], False)
