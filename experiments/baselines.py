@@ -85,7 +85,7 @@ class RGCN(Baseline):
 
     def convolve(self, conv: nn.Module, h: Tensor, edges: Block) -> Tensor:
         own = h if edges.own_row is None else h[edges.own_row]
-        return conv((h, own), edges.edge_index, edges.edge_type)
+        return conv((h, own), edges.edges.edge_index, edges.edges.edge_type)
 
 
 BASELINES = {"gcn": GCN, "rgcn": RGCN}

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hopgt
 from hopgt.nn.dropout import Dropout
 from hopgt.ops.registry import OPERATORS, Differentiable
+from hopgt.ops.sets.semantic_attention import semantic_attention
 from hopgt.selfcheck.cases import CASES, Draw
 
 NODES, WIDTH = 12, 8
@@ -114,6 +115,8 @@ def first_calls():
             subject.function(*subject.inputs)
         for case in CASES.values():
             case(Draw(torch.device("cpu"), torch.float64))
+        with patch("hopgt.ops.linear.CPU_STEP", 8):
+            semantic_attention(*(torch.randn(n).double() for n in ((3, 5, 4), (4, 4), 4, 4)))
         Dropout(0.5)(torch.ones(5000))
         with patch("hopgt.ops.linear._gains", lambda *_: True):
             hopgt.ops.linear.linear(torch.randn(9, 5), torch.randn(4, 5), torch.randn(4))

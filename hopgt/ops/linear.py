@@ -20,6 +20,9 @@ FEWEST_ROWS = 512
 FEWEST_FEATURES, OUTPUTS = 4, range(4, 513)
 """Fewer leave the vectors empty, and more outputs would have to be packed for the cache."""
 
+CPU_STEP = 2**18
+"""Values that stay in the cache from one product to the next."""
+
 Layer = tuple[Tensor, Tensor | None]  # A weight of [outputs, inputs], and a bias.
 
 _SLOTS = 4
@@ -41,7 +44,8 @@ def linears(x: Tensor, layers: Sequence[Layer]) -> list[Tensor]:
         return _sparse_linears(x, layers)
     if not _gains(x, layers):
         return [torch.nn.functional.linear(x, *layer) for layer in layers]
-    rows, results = x if x.dim() == 2 else x.flatten(0, -2), []
+    rows = x if x.dim() == 2 else x.flatten(0, -2)
+    results: list[Tensor] = []
     for first in range(0, len(layers), _SLOTS):
         some = layers[first : first + _SLOTS]
         flat: Any = [t for layer in some for t in layer] + [None] * (2 * (_SLOTS - len(some)))
@@ -117,33 +121,38 @@ def has_kernel() -> bool:
     return _beats_torch() and backend_for("edge_attention", _CPU) == "native"
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """a · b + bias, on the kernel. `bias` may be `out`."""
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_rows: Tensor | None = None,
+) -> Tensor:
+    """a · b + bias, on the kernel. `bias` may be `out`. See csrc/cpu/matmul/matmul.h."""
     out = a.new_empty((a.shape[0], b.shape[1])) if out is None else out
     bias = None if bias is None else bias.contiguous()
-    _native.cpu.matmul(a, b.contiguous(), bias, out, torch.get_num_threads())
+    _native.cpu.matmul(a, b.contiguous(), bias, out, out_rows, torch.get_num_threads())
     return out
 
 
-def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """gradᵀ · x, in the order that has the longer or the contiguous rows on the right."""
-    if x.is_contiguous() and x.size(1) >= grad.size(1):
-        return matmul(grad.T, x)
-    return matmul(x.T, grad).T.contiguous()
+def layer_gradients(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the weight, gradᵀ · x, and of the bias. The kernel wants long rows on its right."""
+    if x.is_contiguous() and x.size(1) > grad.size(1):
+        return matmul(grad.T, x), grad.sum(0)
+    both = matmul(x.T, grad, out=x.new_empty((x.size(1) + 1, grad.size(1))))
+    return both[:-1].T.clone(memory_format=torch.contiguous_format), both[-1].clone()
 
 
 def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[bool]) -> Tensors:
-    grad_x, grads = None, []
+    grad_x: Tensor | None = None
+    grads: list[Any] = []
     slots: Any = zip(upstream, a[1::2], needs[1::2], needs[2::2], strict=True)
     for grad, weight, needs_weight, needs_bias in slots:
         if grad is None and weight is not None:
             grad = weight.new_zeros(()).expand(len(a.x), len(weight))
         if needs[0] and weight is not None:
             grad_x = matmul(grad, weight, grad_x, grad_x)
-        grads += (
-            weight_gradient(a.x, grad) if needs_weight else None,
-            grad.sum(0) if needs_bias else None,
-        )
+        grads += layer_gradients(a.x, grad) if needs_weight or needs_bias else (None, None)
     return grad_x, *grads
 
 

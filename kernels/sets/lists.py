@@ -48,7 +48,7 @@ def forward(
     slots = new_slots(statistics, len(runs), tile)
     grid = ceil_div(items, tile.groups), tile.blocks()
     rest = statistics, *outputs, *slots, *policies, tile
-    launch(_lists_forward, grid, runs.device, *arguments, *rest, num_warps=tile.warps())
+    launch(_lists_forward, grid, runs.device, *arguments, *rest, **tile.options())
     merge(runs, 1, slots, problem.sets.counts, policies[1], tile, statistics, outputs)
 
 
@@ -68,7 +68,7 @@ def merge(
 ) -> None:
     """The slots of `runs[i]` begin at `i · spacing`. A softmax skips those of total 0."""
     arguments = runs, spacing, *slots, counts, statistics, *outputs, reduction, tile
-    launch(_merge, (len(runs), tile.blocks()), runs.device, *arguments, num_warps=tile.warps())
+    launch(_merge, (len(runs), tile.blocks()), runs.device, *arguments, **tile.options())
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from hopgt.kernels.sets.common import Reduction, Score, State, accumulate
 from hopgt.kernels.sets.walk import (
     Member,
     Pairs,
+    Pieces,
     Settings,
     Sizes,
     Tile,
@@ -100,9 +101,7 @@ def by_set(
     sums = new_sums(dq, runs, saved)
     rows = [0 if table is None else table.shape[:-2].numel() for table, _ in tables]
     rest = *saved, *sums, datt, *copies, per_edge, *by_block, *rows, *policies, tile
-    launch(
-        _by_set, (programs, tile.blocks()), runs.device, *arguments, *rest, num_warps=tile.warps()
-    )
+    launch(_by_set, (programs, tile.blocks()), runs.device, *arguments, *rest, **tile.options())
     grads = [
         None if x is None else x[0] if len(x) == 1 else x.sum(0) for x in (datt, *copies, *by_block)
     ]
@@ -126,7 +125,7 @@ def by_source(
         (ceil_div(items, tile.groups), tile.blocks()),
         (*saved, *of_k, *of_v, *policies, tile),
     )
-    launch(_by_source, grid, runs.device, *arguments, *rest, num_warps=tile.warps())
+    launch(_by_source, grid, runs.device, *arguments, *rest, **tile.options())
     return [(runs, *sums) for sums in (of_k, of_v) if sums.rows is not None]
 
 
@@ -137,7 +136,7 @@ def merge(jobs: list[Any]) -> None:
 
 
 @kernel
-def _merge_sums(runs: Any, rows: Any, slots: Any, widths: Any) -> None:
+def _merge_sums(runs: "Any", rows: "Any", slots: "Any", widths: "Any") -> None:
     first = tl.program_id(0).to(tl.int64)
     for job in tl.static_range(len(runs)):
         owner, length = tl.load(runs[job] + 2 * first), tl.load(runs[job] + 2 * first + 1)
@@ -185,7 +184,7 @@ def _store_sums(
     rows: tl.tensor,
     slots: tl.tensor,
     total: tl.tensor,
-    pieces: Any,
+    pieces: Pieces,
     WIDTH: tl.constexpr,
     columns: "tuple[tl.tensor, ...]",
 ) -> None:

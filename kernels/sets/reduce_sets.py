@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hopgt.ops.sets.reduce_sets import Problem
     from hopgt.reference.pairs import Inputs
 
-POLICIES = {
+POLICIES: dict[str, tuple[Any, Any]] = {
     "additive": (additive.POLICY, softmax.POLICY),
     "dot": (dot.POLICY, softmax.POLICY),
     **dict.fromkeys(["sum", "mean"], (None, summation.POLICY)),
@@ -80,7 +80,8 @@ def backward(
     means = statistics.new_empty(statistics.shape[:3]) if tile.has_score else None
     saved = lists_backward.Saved(z, statistics, dz, means, problem.sets.counts)
     dq, dk, dv = new(given.q, problem.sets.counts.numel()), new(given.k), new(given.v)
-    others, jobs = [None] * 5, []
+    others: list[Any] = [None] * 5
+    jobs: list[Any] = []
     if tile.has_score or given.weight is not None:
         others, jobs = lists_backward.by_set(listed, walk, policies, tile, saved, given, dq)
     sources = _transposed(walk, len(dv)) if by_source is None else Walk(*by_source)

@@ -46,8 +46,10 @@ class Tile(Shape):
     def blocks(self) -> int:
         return ceil_div(self.heads, self.block_heads)
 
-    def warps(self) -> int:
-        return min(max(max(self.channels, self.value_channels) // 256, 1), 16)
+    def options(self) -> dict[str, int]:
+        """Left to choose its own limit on registers, the assembler may spill to stay below it."""
+        warps = min(max(max(self.channels, self.value_channels) // 256, 1), 16)
+        return {"num_warps": warps, "maxnreg": min(2048 // warps, 255)}
 
 
 def tile_of(problem: "Problem", statistics: Tensor) -> Tile:
@@ -166,13 +168,13 @@ def find_pieces(
             exists,
         )
     else:
-        if first < sizes.slots:
-            found, span = item * 0, sizes.groups
-            while span > 1:
-                middle = found + span // 2
-                found = tl.where(tl.load(walk.starts + middle) <= item * tile.piece, middle, found)
-                span -= span // 2
-            group = tl.where(is_slot, found, group)
+        # Triton 3.6 cannot compile this search inside an `if`.
+        found, span = item * 0, tl.where(first < sizes.slots, sizes.groups, 1)
+        while span > 1:
+            middle = found + span // 2
+            found = tl.where(tl.load(walk.starts + middle) <= item * tile.piece, middle, found)
+            span -= span // 2
+        group = tl.where(is_slot, found, group)
         start = tl.load(walk.starts + group, exists, 0)
         end = start + tl.load(walk.counts + group, exists, 0)
         leader = start // tile.piece + 1  # It also takes the entries before its own.

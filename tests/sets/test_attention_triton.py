@@ -10,6 +10,8 @@ import hopgt
 from tests.sets import test_edge_attention, test_hop_attention
 from tests.sets.attention_cases import (
     assert_equals_reference,
+    dense_hops,
+    for_score,
     interpreted,
     make_inputs,
     with_gradients,
@@ -56,6 +58,16 @@ def test_hubs_and_lists_around_a_piece(device, monkeypatch, embedding):
     graph["edge_index"][1] = torch.repeat_interleave(degrees)[torch.randperm(int(degrees.sum()))]
     options = {**graph, "negative_slope": 0.2, "dropout": 0.6}
     assert_equals_reference("edge_attention", inputs, device, **options)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "min"])
+def test_hubs_on_both_sides_of_prepared_edges(device, monkeypatch, reduce):
+    monkeypatch.setattr("hopgt.kernels.sets.walk.PIECE", 32)
+    inputs, graph = edge_case(12, 12, 500, (1, 3, 3), "none", skew=4)
+    edges = hopgt.prepare_edges(graph["edge_index"].to(device), 12)
+    weighted = {"x": inputs["v"], "weight": inputs["k"].flatten()[torch.arange(500) % 36]}
+    assert_equals_reference("aggregate", weighted, device, sets=edges, reduce=reduce)
+    assert_equals_reference("edge_attention", inputs, device, edge_index=edges, self_loops=True)
 
 
 @pytest.mark.parametrize("slope", [0.0, 0.2])
@@ -147,6 +159,23 @@ def attend_edges(dtype, shape, embedding, sizes=(11, 17, 60)):
     with_gradients(hopgt.ops.edge_attention, inputs, dtype, "cpu", **graph, dropout=0.1)
 
 
+def on_sets(name, dtype, options):
+    """Over hop sets, or over edges with hubs."""
+    torch.manual_seed(0)
+    options = dict(options)
+    inputs, graph = edge_case(70, 70, 900, (2, 32, 32), options.pop("embedding", "none"))
+    sets = graph["edge_index"]
+    if options.pop("hops", False):
+        sets = dense_hops()
+        inputs["q"] = inputs["q"][: len(sets)]
+    if name == "aggregate":
+        weight = {"weight": torch.randn(900)} if torch.is_tensor(sets) else {}
+        inputs = {"x": inputs["v"], **weight}
+    with_gradients(
+        getattr(hopgt.ops, name), for_score(name, inputs), dtype, "cpu", sets=sets, **options
+    )
+
+
 def test_no_argument_is_forced_into_32_bits():
     """The interpreter ignores annotations, and would not notice a stride of 2³¹ being cut."""
     functions = [
@@ -167,8 +196,13 @@ MAIN = {
     "bfloat16": (attend_hops, torch.bfloat16, (1, 64, 64), True),
     "edge features": (attend_edges, torch.float16, (4, 16, 16), "per edge"),
     "edge types": (attend_edges, torch.float32, (2, 128, 128), "table"),
+    "GAT": (on_sets, "gat_attention", torch.float32, {"self_loops": True, "dropout": 0.1}),
+    "dot, edges": (on_sets, "dot_attention", torch.bfloat16, {"embedding": "features"}),
+    "mean, edges": (on_sets, "aggregate", torch.float16, {}),
+    "min, hop sets": (on_sets, "aggregate", torch.float32, {"hops": True, "reduce": "min"}),
 }
 OTHER = {
+    "dot, hop sets": (on_sets, "dot_attention", torch.float32, {"hops": True}),
     "float64, odd widths": (attend_hops, torch.float64, (3, 5, 70), True),
     "one channel": (attend_edges, torch.float32, (1, 1, 1), "none"),
     "very wide": (attend_edges, torch.float32, (1, 1500, 3), "none"),

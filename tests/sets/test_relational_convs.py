@@ -54,6 +54,7 @@ def assert_same_on(ours, theirs, xs, graphs, prepared=False):
 )
 def test_equals_pyg(monkeypatch, name, graph, prepared):
     monkeypatch.setattr("hopgt.ops.linear._beats_torch", lambda: True)
+    monkeypatch.setattr("hopgt.ops.linear.CPU_STEP", 2000)
     ours, theirs = twins(name, WIDTHS, 8, METADATA, heads=2)
     assert_same_on(forbid_message_passing(ours), theirs, *heterogeneous(**graph), prepared)
 
@@ -137,6 +138,7 @@ def relational(nodes=20, edges=90, relations=5):
 @pytest.mark.parametrize(("nodes", "edges"), [(20, 90), (700, 200), (5, 0)])
 def test_rgcn_equals_pyg(monkeypatch, options, form, nodes, edges):
     monkeypatch.setattr("hopgt.ops.linear._beats_torch", lambda: True)
+    monkeypatch.setattr("hopgt.ops.linear.CPU_STEP", 50)
     ours, theirs = twins("RGCNConv", (6, 3) if form == "bipartite" else 6, 4, 5, **options)
     edge_index, edge_type = relational(nodes, edges)
 

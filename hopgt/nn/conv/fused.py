@@ -75,6 +75,15 @@ def both_sides(check: Checks, x: Any) -> tuple[Tensor, Tensor]:
     return sides
 
 
+def project(x: Tensor, parts: list[Any], dtype: torch.dtype) -> list[Tensor]:
+    """As `project_all`. `dtype` is that of the layer's parameters."""
+    # Most CPUs emulate a float16 product, and the kernel would widen it again.
+    if x.is_cpu and dtype == torch.float32 and product_dtype(x, dtype) == torch.float16:
+        with torch.autocast("cpu", enabled=False):
+            return project_all(x.to(dtype), *parts)
+    return project_all(x, *parts)
+
+
 def project_sides(
     x_source: Tensor,
     of_source: list[Any],
@@ -82,20 +91,9 @@ def project_sides(
     of_target: list[Any],
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """The results of all parts, as in `project_all`. `dtype` is that of the layer's parameters."""
-    # Most CPUs emulate a float16 product, and the kernel would widen it again.
-    if (
-        x_source.is_cpu
-        and torch.is_autocast_enabled("cpu")
-        and torch.get_autocast_dtype("cpu") == torch.float16
-    ):
-        with torch.autocast("cpu", enabled=False):
-            wide = x_source.to(dtype)
-            other = wide if x_target is x_source else x_target.to(dtype)
-            return project_sides(wide, of_source, other, of_target, dtype)
     if x_target is x_source:
-        return project_all(x_source, *of_source, *of_target)
-    return project_all(x_source, *of_source) + project_all(x_target, *of_target)
+        return project(x_source, of_source + of_target, dtype)
+    return project(x_source, of_source, dtype) + project(x_target, of_target, dtype)
 
 
 def product_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -1,8 +1,10 @@
 """PyG's `GATConv` on `gat_attention`."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
@@ -48,24 +50,17 @@ class GATConv(pyg.GATConv):
         check, graph, dtype = Checks("GATConv"), fused.for_kernels(edge_index), self.att_src.dtype
         has_targets = isinstance(x, Tensor) or x[1] is not None
         x_source, x_target = fused.both_sides(check, x if has_targets else x[0])
-        of_source = scoring(self.lin_src if self.lin is None else self.lin, self.att_src, True)
-        of_target = []
-        if has_targets:
-            of_target = scoring(self.lin_dst if self.lin is None else self.lin, self.att_dst, False)
-        reuses = has_targets and x_target is x_source and of_target[0] is of_source[0]
-        residual = [self.res] * (has_targets and self.res is not None)
-        parts = fused.project_sides(
-            x_source, of_source, x_target, ([] if reuses else of_target) + residual, dtype
-        )
-        v = parts.pop(0)
-        k = parts.pop(0) if len(of_source) > 1 else head_scores(v, self.att_src)
-        if not has_targets:
-            targets = (size or stated_size(graph) or (None, None))[1]
-            q = k.new_zeros((k.size(0) if targets is None else targets, self.heads))
-        elif isinstance(of_target[0], tuple):
-            q = parts.pop(0)
+        of_source, of_target = (self.lin_src, self.lin_dst) if self.lin is None else [self.lin] * 2
+        if has_targets and x_target is x_source and of_target is of_source:
+            v, (k, q) = values_and_scores(of_source, x_source, [self.att_src, self.att_dst])
         else:
-            q = head_scores(v if reuses else parts.pop(0), self.att_dst)
+            v, (k,) = values_and_scores(of_source, x_source, [self.att_src])
+            if has_targets:
+                _, (q,) = values_and_scores(of_target, x_target, [self.att_dst], False)
+            else:
+                targets = (size or stated_size(graph) or (None, None))[1]
+                q = k.new_zeros((k.size(0) if targets is None else targets, self.heads))
+        parts = fused.project(x_target, [self.res] * (has_targets and self.res is not None), dtype)
         if size is not None and any(
             n is not None and n != side.size(0) for n, side in zip(size, (k, q), strict=True)
         ):
@@ -95,18 +90,22 @@ class GATConv(pyg.GATConv):
         return fused.join_heads(attend, v, self.concat, dtype, *parts, self.bias)
 
 
-def scoring(linear: Any, att: Tensor, with_values: bool) -> list[Any]:
-    """The parts of `project_all` for `att · linear(x)`, and for `linear(x)` where that is needed.
+def values_and_scores(
+    linear: Any, x: Tensor, vectors: list[Tensor], needs_values: bool = True
+) -> tuple[Any, Sequence[Tensor]]:
+    """`linear(x)` if it is needed, and its [N, H] scores under each [1, H, D] attention vector.
 
-    A plain layer takes `att` into its weight, which leaves a product with one output for each head.
+    A plain layer takes the vectors into its weight, which leaves a product of few outputs.
     """
+    att = torch.cat(vectors)
     if not is_plain_linear(linear):
-        return [linear]
-    weight = (linear.weight.unflatten(0, att.shape[1:]) * att[0, :, :, None]).sum(1)
-    bias = None if linear.bias is None else head_scores(linear.bias[None], att)[0]
-    return [linear] * with_values + [(weight, bias)]
+        (values,) = fused.project(x, [linear], att.dtype)
+        return values, [_head_scores(values, vector) for vector in vectors]
+    weight = (linear.weight.unflatten(0, att.shape[1:]) * att.unsqueeze(3)).sum(2).flatten(0, 1)
+    bias = None if linear.bias is None else _head_scores(linear.bias[None], att).flatten()
+    scores, *rest = fused.project(x, [(weight, bias), *[linear] * needs_values], att.dtype)
+    return rest[0] if rest else None, scores.chunk(len(vectors), 1)
 
 
-def head_scores(x: Tensor, att: Tensor) -> Tensor:
-    """[N, H], from [N, H · D] and [1, H, D]."""
+def _head_scores(x: Tensor, att: Tensor) -> Tensor:
     return (x.unflatten(1, att.shape[1:]) * att).sum(2)

@@ -9,9 +9,10 @@ from torch import Tensor
 from hopgt.checks import Checks
 from hopgt.nn.conv import fused
 from hopgt.nn.conv.drop_in import drop_in
-from hopgt.nn.conv.gat_conv import head_scores, scoring
-from hopgt.nn.submodules import is_plain_linear, project
+from hopgt.nn.conv.gat_conv import values_and_scores
+from hopgt.nn.submodules import is_plain_linear
 from hopgt.ops import gat_attention
+from hopgt.ops.sets.semantic_attention import semantic_attention
 
 
 @drop_in({"x": "PairTensor", "alpha": "PairTensor"})
@@ -34,7 +35,8 @@ class HANConv(pyg.HANConv):
                 x_dict, fused.for_pyg(edge_index_dict), return_semantic_attention_weights
             )
 
-        check, values, scores = Checks("HANConv"), {}, {}
+        check, values = Checks("HANConv"), {}
+        scores: dict[Any, Tensor] = {}
         for name, x in x_dict.items():
             fused.check_features(check, f"x_dict[{name!r}]", x)
             # Each end of a relation that is of this type has an attention vector.
@@ -48,8 +50,11 @@ class HANConv(pyg.HANConv):
                 (self.lin_dst if end else self.lin_src)["__".join(relation)]
                 for relation, end in ends
             ]
-            values[name], of_ends = _project(self.proj[name], x, vectors, self.q.dtype)
-            scores.update(zip(ends, of_ends, strict=True))
+            if vectors:
+                values[name], of_ends = values_and_scores(self.proj[name], x, vectors)
+                scores.update(zip(ends, of_ends, strict=True))
+            else:  # A lazy layer takes its size from this call.
+                self.proj[name](x)
 
         by_target: dict[str, list[Tensor]] = {name: [] for name in x_dict}
         for relation, graph in edge_index_dict.items():
@@ -62,44 +67,28 @@ class HANConv(pyg.HANConv):
                     negative_slope=float(self.negative_slope),
                     dropout=float(self.dropout) if self.training else 0.0,
                 )
-            by_target[relation[2]].append(
-                out.relu_().flatten(1).to(torch.promote_types(out.dtype, self.q.dtype))
-            )
+            by_target[relation[2]].append(out.flatten(1))
 
-        mixed = {name: self._mix(outs) for name, outs in by_target.items()}
+        has_choice = any(len(outs) > 1 and outs[0].numel() for outs in by_target.values())
+        mixed = {name: self._mix(by_target.pop(name), has_choice) for name in x_dict}
         out_dict = {name: out for name, (out, _) in mixed.items()}
         if return_semantic_attention_weights:
             return out_dict, {name: weights for name, (_, weights) in mixed.items()}
         return out_dict
 
-    def _mix(self, outs: list[Tensor]) -> tuple[Tensor | None, Tensor | None]:
+    def _mix(self, outs: list[Tensor], has_choice: bool) -> tuple[Tensor | None, Tensor | None]:
         """The semantic attention over one node type's relations, and its weights."""
-        if not outs or not outs[0].numel():
-            return outs[0] if outs else None, None
+        if not outs:
+            return None, None
+        dtype = torch.promote_types(outs[0].dtype, self.q.dtype)
+        if not outs[0].numel():
+            return outs[0].to(dtype), None
         if not is_plain_linear(self.k_lin):
-            keys = self.k_lin(torch.stack(outs)).tanh().mean(1)
-        else:  # One relation gets all the weight, whatever its key, so one row is enough there.
-            rows = outs if len(outs) > 1 else [outs[0][:1]]
-            keys = torch.stack([project(self.k_lin, x).tanh_().sum(0) / x.size(0) for x in rows])
-        weights = (self.q * keys).sum(1).softmax(0)
-        return weighted_sum(outs, weights), weights
-
-
-def _project(
-    linear: Any, x: Tensor, vectors: list[Tensor], dtype: torch.dtype
-) -> tuple[Tensor, list[Tensor]]:
-    """`linear(x)`, and its [N, H] scores under each attention vector."""
-    if not vectors or not is_plain_linear(linear):
-        (values,) = fused.project_sides(x, [linear], x, [], dtype)
-        return values, [head_scores(values, att) for att in vectors]
-    layers = zip(*(scoring(linear, att, False)[0] for att in vectors), strict=True)
-    folded = tuple(None if parts[0] is None else torch.cat(parts) for parts in layers)
-    values, scores = fused.project_sides(x, [linear, folded], x, [], dtype)
-    return values, list(scores.chunk(len(vectors), 1))
-
-
-def weighted_sum(terms: list[Tensor], weights: Tensor) -> Tensor:
-    total = terms[0] * weights[0]
-    for term, weight in zip(terms[1:], weights[1:], strict=True):
-        total = total.addcmul(term, weight)
-    return total
+            stack = torch.stack(outs).relu_().to(dtype)
+            weights = (self.q * self.k_lin(stack).tanh().mean(1)).sum(1).softmax(0)
+            return (stack * weights[:, None, None]).sum(0), weights
+        if len(outs) == 1 and has_choice:  # Another type gives the parameters their gradients.
+            return outs[0].relu_().to(dtype, copy=True), outs[0].new_ones(1, dtype=dtype)
+        stack = torch.stack(outs).relu_().to(dtype)
+        outs.clear()
+        return semantic_attention(stack, self.k_lin.weight, self.k_lin.bias, self.q[0])

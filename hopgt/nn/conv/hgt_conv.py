@@ -42,7 +42,8 @@ class HGTConv(pyg.HGTConv):
         for name, x in x_dict.items():
             fused.check_features(check, f"x_dict[{name!r}]", x)
         edges = _joined(check, x_dict, edge_index_dict)
-        out = dot_attention(*self._project(x_dict, list(edge_index_dict)), edges, scale=1.0)
+        q, k, v = self._project(x_dict, list(edge_index_dict))
+        out = dot_attention(q, k, v, edges, scale=1.0)
         outs = torch.nn.functional.gelu(out).flatten(1).split([x.size(0) for x in x_dict.values()])
         out_dict = {
             name: x for name, x in zip(x_dict, outs, strict=True) if name in self.dst_node_types
@@ -62,7 +63,8 @@ class HGTConv(pyg.HGTConv):
         """q for each node, and k and v for each relation's sources, each as [rows, H, D]."""
         width, dtype = self.out_channels, self.k_rel.weight.dtype
         called = None if is_plain(self.kqv_lin, pyg.HeteroDictLinear) else self.kqv_lin(x_dict)
-        queries, by_relation = [], {}
+        queries: list[Tensor] = []
+        by_relation: dict[Relation, tuple[Tensor, Tensor]] = {}
         for name, x in x_dict.items():
             own = [relation for relation in relations if relation[0] == name]
             maps = [matrix for relation in own for matrix in self._relation_maps(relation)]
@@ -79,13 +81,9 @@ class HGTConv(pyg.HGTConv):
                     (matrix @ w, matrix @ b)
                     for matrix, (w, b) in zip(maps, [k, v] * len(own), strict=True)
                 ]
-                query, *mapped = fused.project_sides(x, [q, *folded], x, [], dtype)
+                query, *mapped = fused.project(x, [q, *folded], dtype)
             else:
-                kqv = (
-                    fused.project_sides(x, [linear], x, [], dtype)[0]
-                    if called is None
-                    else called[name]
-                )
+                kqv = fused.project(x, [linear], dtype)[0] if called is None else called[name]
                 key, query, value = kqv.chunk(3, 1)
                 layers = [(matrix, None) for matrix in maps]
                 both = fused.project_sides(key, layers[::2], value, layers[1::2], dtype)

@@ -16,6 +16,7 @@ from hopgt.ops.linear import linear, linears
 from hopgt.ops.sets.prepare_edges import as_edges, checked_ids
 from hopgt.ops.sets.relation_sets import RelationSets, relation_sets
 from hopgt.ops.sets.segment_matmul import segment_matmul
+from hopgt.ops.sets.segments import segment_sum
 
 
 @drop_in({"x": "Tensor", "edge_type_ptr": "OptTensor"})
@@ -45,6 +46,9 @@ class RGCNConv(pyg.RGCNConv):
         if has_features:
             fused.check_features(check, "x", x_source)
             fused.check_features(check, "x", x_target)
+            if x_source.size(1) != self.in_channels_l:
+                expected = f"to have shape [N, {self.in_channels_l}]"
+                raise ValueError(check.message("x", expected, list(x_source.shape)))
         elif self.num_blocks is not None:
             raise ValueError(check.message("x", "to be features, beside num_blocks", "numbers"))
         else:
@@ -58,24 +62,25 @@ class RGCNConv(pyg.RGCNConv):
         reduce = "mean" if isinstance(self.aggr_module, pyg.MeanAggregation) else "sum"
         blocks = weight if self.num_blocks is not None else weight[:, None]
         if has_features and x_source.layout is torch.strided:
-            check.floats("x", x_source, ["N", self.in_channels_l])
             pooled = aggregate(x_source, sets.members, reduce)
             dtype = fused.product_dtype(pooled, weight.dtype)
-            messages = segment_matmul(pooled.to(dtype), blocks.to(dtype), sets.bounds)
+            out = segment_matmul(
+                pooled.to(dtype), blocks.to(dtype), sets.bounds, sets.owners, sizes[1]
+            )
         else:
             if has_features:  # Pooling would make sparse rows dense, so the products come first.
                 layers = [(torch.block_diag(*parts).T, None) for parts in blocks]
                 weight = torch.stack(linears(x_source, layers))
                 x_source = torch.arange(sizes[0], device=weight.device)
             rows = _table_rows(check, sets, x_source, weight.size(1))
-            messages = aggregate(weight.flatten(0, 1), rows, reduce)
+            out = segment_sum(aggregate(weight.flatten(0, 1), rows, reduce), sets.owners, sizes[1])
 
         own = self.bias
         if self.root is not None and has_features:
             own = linear(x_target, self.root.T, own)
         elif self.root is not None:
             own = self.root[x_target] if own is None else self.root[x_target] + own
-        return aggregate(messages.to(self.weight.dtype), sets.owners, "sum", bias=own)
+        return (out if own is None else out.add_(own)).to(self.weight.dtype)
 
 
 def _table_rows(check: Checks, sets: RelationSets, numbers: Tensor, rows: int) -> Edges:

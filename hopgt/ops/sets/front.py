@@ -75,7 +75,7 @@ def reduce_sets(
     return (reference if backend == "reference" else operator)(arguments)[0]
 
 
-def _of_hops(check: Checks, inputs: Inputs, hops: Hops) -> tuple[Inputs, Any, int]:
+def _of_hops(check: Checks, inputs: Inputs, hops: Hops) -> tuple[Inputs, Any, int | None]:
     check.device("hops", hops.device)
     if inputs.q is not None and inputs.q.size(0) != hops.counts.size(0):
         raise ValueError(

@@ -125,11 +125,11 @@ def _grouped(a: _Arguments) -> Tensors:
     if a.bounds is not None:
         first, last = a.bounds[0] == 0, a.bounds[-1] == len(members)
         found.append((first & last & (a.bounds.diff() >= 0).all())[None])
-    values = torch.cat(found).tolist() if found else []
+    values: Any = torch.cat(found).tolist() if found else []
     for end in (0, 1) if len(members) else ():
         check.in_range(f"edge_index[{end}]", a.edge_index[end], sizes[end], values[2 * end :][:2])
     cache = (a.bounds, a.order) if a.bounds is not None and values[-1] else None
-    counts, starts, members, order = sort_edges(*a.edge_index, sizes[1], cache)
+    counts, starts, members, order = sort_edges(a.edge_index[0], a.edge_index[1], sizes[1], cache)
     return counts, starts, members, order.to(ids.dtype) if a.with_ids else ids
 
 

@@ -216,7 +216,7 @@ def _backward(a: Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[b
     arguments = problem, kept if kept.dim() > 1 else None, statistics, dz
     # These two are mostly data, and their gradients are costly.
     needed = dict(zip(Inputs._fields, needs, strict=False))
-    unwanted = {name: None for name in ("edge_attr", "weight") if not needed[name]}
+    unwanted: Any = {name: None for name in ("edge_attr", "weight") if not needed[name]}
     given = a.inputs()._replace(k=a.k, **unwanted)
     if a.backend == "triton":
         by_source = None

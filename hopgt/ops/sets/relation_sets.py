@@ -17,7 +17,7 @@ class RelationSets(NamedTuple):
     """A set for each (relation, destination) that has an edge, in that order."""
 
     members: Edges  # From the sources into the sets.
-    owners: Edges  # From each set to its destination.
+    owners: Tensor  # int64 [sets]: each one's destination.
     bounds: Tensor  # int64 [relations + 1] on the CPU: where each relation's sets start.
 
 
@@ -52,16 +52,9 @@ def _split(
     members, owners, bounds = _operator(
         _Arguments(edge_index, edge_type, *lengths, check.operator_name)
     )
-    sets = owners.size(1)
-    if lasts:
-        return RelationSets(
-            prepare_edges(members, (sources, sets)), prepare_edges(owners, (sets, targets)), bounds
-        )
-    return RelationSets(
-        as_edges(check, members, sources, sets, False),
-        as_edges(check, owners, sets, targets, False),
-        bounds,
-    )
+    size = sources, owners.size(0)
+    edges = prepare_edges(members, size) if lasts else as_edges(check, members, *size, False)
+    return RelationSets(edges, owners, bounds)
 
 
 class _Arguments(NamedTuple):
@@ -76,21 +69,23 @@ def _find_sets(a: _Arguments) -> Tensors:
     check, targets, relations = Checks(a.caller), a.targets.shape[0], a.relations.shape[0]
     check.in_range("edge_index[1]", a.edge_index[1], targets)
     check.in_range("edge_type", a.edge_type, relations)
-    keys = torch.add(a.edge_index[1], a.edge_type.long(), alpha=targets)
+    members = a.edge_index.new_empty(a.edge_index.shape, dtype=torch.int64)
+    keys = torch.add(a.edge_index[1], a.edge_type.long(), alpha=targets, out=members[0])
     if relations * targets <= 8 * len(keys):  # A table of all keys then costs less than a sort.
         present = keys.new_zeros(relations * targets, dtype=torch.bool).index_fill_(0, keys, True)
-        found, set_of_edge = present.nonzero()[:, 0], present.cumsum(0).sub_(1).take(keys)
+        found = present.nonzero()[:, 0]
+        torch.take(present.cumsum(0).sub_(1), keys, out=members[1])
     else:
-        found, set_of_edge = keys.unique(return_inverse=True)
-    numbers = torch.arange(max(len(found), relations + 1), device=keys.device)
-    owners = torch.stack([numbers[: len(found)], found % max(targets, 1)])
-    bounds = torch.searchsorted(found, numbers[: relations + 1] * targets).cpu()
-    return torch.stack([a.edge_index[0], set_of_edge]), owners, bounds
+        found, members[1] = keys.unique(return_inverse=True)
+    members[0] = a.edge_index[0]
+    firsts = torch.arange(relations + 1, device=keys.device) * targets
+    bounds = torch.searchsorted(found, firsts).cpu()
+    return members, found % max(targets, 1), bounds
 
 
 def _fake(a: _Arguments) -> Tensors:
     new, sets = a.edge_index.long().new_empty, torch.library.get_ctx().new_dynamic_size()
-    return new(a.edge_index.shape), new((2, sets)), new(a.relations.shape[0] + 1, device="cpu")
+    return new(a.edge_index.shape), new(sets), new(a.relations.shape[0] + 1, device="cpu")
 
 
 _operator = Operator("relation_sets", _Arguments, outputs=3, kernel=_find_sets, fake=_fake)

@@ -7,78 +7,96 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hopgt.checks import accumulation_dtype
 from hopgt.ops import linear
 from hopgt.ops.registry import Differentiable, Tensors
+from hopgt.ops.sets.prepare_edges import length
 
 
-def segment_matmul(x: Tensor, weight: Tensor, bounds: Tensor) -> Tensor:
-    """y[bounds[r] : bounds[r + 1]] = x[the same] · block_diag(weight[r]).
+def segment_matmul(x: Tensor, weight: Tensor, bounds: Tensor, owners: Tensor, rows: int) -> Tensor:
+    """y[owners[i]] += x[i] · block_diag(weight[r]), for each run r and its rows i.
 
     Args:
-        x: [rows, blocks · inputs].
+        x: [n, blocks · inputs].
         weight: [runs, blocks, inputs, outputs], in the dtype of `x`.
-        bounds: int64 [runs + 1] on the CPU, from 0 to the number of rows.
+        bounds: int64 [runs + 1] on the CPU, from 0 to n.
+        owners: int64 [n], below `rows` and distinct within a run.
+
+    Returns:
+        [rows, blocks · outputs], in at least float32.
     """
-    return _operator(_Arguments(x, weight, bounds))[0]
+    return _operator(_Arguments(x, weight, bounds, owners, length(x, rows)))[0]
 
 
 class _Arguments(NamedTuple):
     x: Tensor
     weight: Tensor
     bounds: Tensor
+    owners: Tensor
+    rows: Tensor  # See `length`.
 
-    def runs(self) -> Iterator[tuple[int, slice]]:
-        runs = enumerate(pairwise(self.bounds.tolist()))
-        return ((run, slice(begin, end)) for run, (begin, end) in runs if begin < end)
-
-    def by_block(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (self.weight.shape[1], -1)).transpose(0, 1)
-
-
-def _reference(a: _Arguments) -> Tensors:
-    parts = [
-        (a.by_block(a.x[rows]) @ a.weight[run]).transpose(0, 1).flatten(1) for run, rows in a.runs()
-    ]
-    nothing = a.x[:0, :1] * a.weight[:0, :, 0].flatten(1)
-    return [torch.cat([nothing, *parts])]
+    def runs(self, step: int = 2**62) -> Iterator[tuple[int, slice]]:
+        for run, (begin, end) in enumerate(pairwise(self.bounds.tolist())):
+            for first in range(begin, end, max(step, 1)):
+                yield run, slice(first, min(first + step, end))
 
 
-def _new_output(a: _Arguments, training: bool) -> Tensors:
-    return [a.x.new_empty((a.x.shape[0], a.weight.shape[1] * a.weight.shape[3]))]
+def _by_block(x: Tensor, weight: Tensor) -> Tensor:
+    """Here and below, `weight` is one run's."""
+    return x.unflatten(1, (len(weight), -1)).transpose(0, 1)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    return (_by_block(x, weight) @ weight).transpose(0, 1).flatten(1)
 
 
 def _gains(x: Tensor, weight: Tensor) -> bool:
-    """For one run, whose `weight` is [blocks, inputs, outputs]."""
-    return (
-        len(weight) == 1 and weight.numel() > 0 and linear.suits_kernel(x) and linear.has_kernel()
-    )
+    is_dense = len(weight) == 1 and weight.numel() > 0
+    return is_dense and linear.suits_kernel(x) and linear.has_kernel()
 
 
-def _multiply(a: _Arguments, x: Tensor, weight: Tensor, out: Tensor) -> None:
-    if _gains(x, weight):
-        linear.matmul(x, weight[0], out=out)
-    else:
-        a.by_block(out).copy_(a.by_block(x) @ weight)
+def _zeros(a: _Arguments) -> Tensor:
+    shape = a.rows.shape[0], a.weight.shape[1] * a.weight.shape[3]
+    return a.x.new_zeros(shape, dtype=accumulation_dtype(a.x.dtype))
+
+
+def _reference(a: _Arguments) -> Tensors:
+    nothing = a.x[:0, :1] * a.weight[:0, :, 0].flatten(1)
+    products = torch.cat([nothing, *(_product(a.x[rows], a.weight[run]) for run, rows in a.runs())])
+    zeros = _zeros(a)
+    return [zeros.index_add(0, a.owners, products.to(zeros.dtype))]
 
 
 def _forward(a: _Arguments, training: bool) -> Tensors:
-    (y,) = _new_output(a, training)
+    y = _zeros(a)
     for run, rows in a.runs():
-        _multiply(a, a.x[rows], a.weight[run], y[rows])
+        x, weight = a.x[rows], a.weight[run]
+        if _gains(x, weight):
+            linear.matmul(x, weight[0], y, y, out_rows=a.owners[rows].contiguous())
+        else:
+            y.index_add_(0, a.owners[rows], _product(x, weight).to(y.dtype))
     return [y]
 
 
 def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[bool]) -> Tensors:
-    (grad,), grad_x = upstream, a.x.new_empty(a.x.shape) if needs[0] else None
-    grad_weight = a.weight.new_zeros(a.weight.shape)
-    for run, rows in a.runs():
-        if grad_x is not None:
-            _multiply(a, grad[rows], a.weight[run].mT, grad_x[rows])
-        if needs[1] and _gains(a.x, a.weight[run]):
-            grad_weight[run] = linear.weight_gradient(grad[rows], a.x[rows])
+    grad_x = a.x.new_empty(a.x.shape) if needs[0] else None
+    grad_weight = upstream[0].new_zeros(a.weight.shape)
+    # On the CPU, the gathered rows stay in the cache for both products.
+    step = max(linear.CPU_STEP // max(upstream[0].size(1), 1), 1) if a.x.is_cpu else len(a.x)
+    scratch = upstream[0].new_empty((min(step, len(upstream[0])), upstream[0].size(1)))
+    for run, rows in a.runs(step):
+        x, weight = a.x[rows], a.weight[run]
+        grad = torch.index_select(upstream[0], 0, a.owners[rows], out=scratch[: len(x)]).to(x.dtype)
+        gains = _gains(x, weight)
+        if grad_x is not None and gains:
+            linear.matmul(grad, weight[0].T, out=grad_x[rows])
+        elif grad_x is not None:
+            grad_x[rows] = _product(grad, weight.mT)
+        if needs[1] and gains:
+            grad_weight[run] += linear.layer_gradients(x, grad)[0].T
         elif needs[1]:
-            grad_weight[run] = a.by_block(a.x[rows]).mT @ a.by_block(grad[rows])
-    return grad_x, grad_weight
+            grad_weight[run] += _by_block(x, weight).mT @ _by_block(grad, weight)
+    return grad_x, grad_weight.to(a.weight.dtype)
 
 
 _operator = Differentiable(
@@ -86,7 +104,7 @@ _operator = Differentiable(
     _Arguments,
     inputs=2,
     kernel=_forward,
-    fake=_new_output,
+    fake=lambda a, training: [_zeros(a)],
     reference=_reference,
     backward=_backward,
     flops=lambda a: 2 * a.x.numel() * a.weight.shape[3],

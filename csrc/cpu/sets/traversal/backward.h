@@ -8,18 +8,9 @@
 namespace hopgt {
 
 template <class T>
-void clear_share(const View& tensor, int64_t part, int64_t parts) {
-  T* data = tensor.at<T>();
-  std::fill(data + tensor.numel() * part / parts, data + tensor.numel() * (part + 1) / parts, T{0});
-}
-
-template <class T>
-void add_share(const View& copy, const View& to, int64_t part, int64_t parts) {
-  if (copy.pointer == to.pointer) return;
-  const T* source = copy.at<T>();
-  T* data = to.at<T>();
-  for (int64_t i = to.numel() * part / parts, end = to.numel() * (part + 1) / parts; i < end; ++i)
-    data[i] += source[i];
+std::span<T> share_of(std::span<T> values, int64_t share, int64_t shares) {
+  const int64_t size = std::ssize(values), first = size * share / shares;
+  return values.subspan(first, size * (share + 1) / shares - first);
 }
 
 // Keeps rows with inf or NaN in z or dz out of blocks, where they would pass it on to non-members.
@@ -42,6 +33,7 @@ template <class Policy>
 void backward(const SetProblem& problem, View z, View statistics, View dz, SetInputs grads,
               int threads) {
   Plan plan = plan_for<Policy>(problem, threads);
+  plan.choose_copies(problem, threads);
   const Saved saved{z, statistics, dz, means_for_blocks(z ? z : dz, dz, plan)};
   with_real_type(dz, [&]<class T>(T) {
     const View dv = grads.v.pointer == grads.k.pointer ? View{} : grads.v;
@@ -49,9 +41,16 @@ void backward(const SetProblem& problem, View z, View statistics, View dz, SetIn
                             grads.edge_emb, grads.edge_attr, grads.weight};
     for (const View& grad : outputs) prefer_huge_pages<T>(grad);
     std::vector<std::optional<PartGradients<T>>> parts(plan.parts());
-    parallel_for(plan.parts(), threads, [&](int64_t part, int) {
+    for (int part = 0; part < plan.parts(); ++part)
       parts[part].emplace(problem, plan, part, saved, grads);
-      for (const View& grad : outputs) clear_share<T>(grad, part, plan.parts());
+    parallel_for(plan.parts(), threads, [&](int64_t share, int) {
+      const auto clear = [&](std::span<T> values) {
+        std::ranges::fill(share_of(values, share, plan.parts()), T{0});
+      };
+      for (const View& grad : outputs) clear({grad.at<T>(), static_cast<size_t>(grad.numel())});
+      for (const auto& part : parts) {
+        for (const auto& copy : part->copies) clear(copy.values);
+      }
     });
     const bool in_turn = plan.split == Plan::Split::kRows;
     for (int round = 0; round < (in_turn ? plan.parts() : 1); ++round) {
@@ -61,13 +60,15 @@ void backward(const SetProblem& problem, View z, View statistics, View dz, SetIn
             problem, plan, part, owner, *parts[part]);
       });
     }
-    parallel_for(in_turn ? 0 : plan.parts(), threads, [&](int64_t share, int) {
-      for (const auto& part : parts) {
-        add_share<T>(part->all.q, grads.q, share, plan.parts());
-        add_share<T>(part->all.k, grads.k, share, plan.parts());
-        add_share<T>(part->all.v, dv, share, plan.parts());
-      }
-    });
+    for (const auto& part : parts) {
+      parallel_for(part->copies.empty() ? 0 : plan.parts(), threads, [&](int64_t share, int) {
+        for (const auto& copy : part->copies) {
+          const std::span<T> from = share_of(copy.values, share, plan.parts());
+          T* const to = copy.output + (from.data() - copy.values.data());
+          std::transform(from.begin(), from.end(), to, to, std::plus{});
+        }
+      });
+    }
     for (auto& part : parts) part->merge();
   });
 }

@@ -33,8 +33,9 @@ void forward(const SetProblem& problem, SetOutputs outputs, int threads) {
     });
     for (auto& part : parts) part->merge_borrowed();
     parallel_for(plan.parts(), threads, [&](int64_t share, int) {
+      if (plan.split != Plan::Split::kColumns) return parts[share]->finish_until(sets);
       const int64_t first = sets * share / plan.parts(), end = sets * (share + 1) / plan.parts();
-      for (int part = 1; plan.split == Plan::Split::kColumns && part < plan.parts(); ++part)
+      for (int part = 1; part < plan.parts(); ++part)
         parts[0]->merge_copy(*parts[part], first, end);
       parts[0]->finish(first, end);
     });

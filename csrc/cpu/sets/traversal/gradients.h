@@ -1,6 +1,8 @@
 // Where one part of the plan adds its gradients.
 #pragma once
 
+#include <memory>
+#include <span>
 #include <utility>
 
 #include "cpu/sets/traversal/plan.h"
@@ -63,14 +65,22 @@ class alignas(64) PartGradients {
                           ? plan.spans[part].from.set / plan.sets_per_row
                           : -1),
         borrowed_q_(all.att.numel()) {
+    const auto copy = [&](View& grad, int64_t first_row, int64_t end_row) {
+      if (!grad) return;
+      const int64_t first = first_row * grad.stride[0], end = end_row * grad.stride[0];
+      // Only the pages of these rows are ever touched.
+      auto& memory = memory_.emplace_back(std::make_unique_for_overwrite<T[]>(grad.numel() + 16));
+      T* const aligned = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % 64 / sizeof(T);
+      copies.push_back({{aligned + first, aligned + end}, grad.at<T>() + first});
+      grad.pointer = aligned;
+    };
     if (part && plan.split == Plan::Split::kColumns) {
-      copies_.grow(all.q.numel());
-      if (all.q) this->all.q.pointer = copies_.data();
+      copy(this->all.q, 0, all.q.shape[0]);
     } else if (part && plan.split == Plan::Split::kRowsAndCopies) {
-      const bool shared = all.v.pointer == all.k.pointer;
-      copies_.grow(all.k.numel() + (shared ? 0 : all.v.numel()));
-      if (all.k) this->all.k.pointer = copies_.data();
-      this->all.v.pointer = copies_.data() + (shared ? 0 : all.k.numel());
+      const auto [first, end] = plan.member_ranges[part];
+      copy(this->all.v, first, end);
+      all.v.pointer == all.k.pointer ? void(this->all.k = this->all.v)
+                                     : copy(this->all.k, first, end);
     }
   }
 
@@ -90,6 +100,13 @@ class alignas(64) PartGradients {
     for (size_t i = 0; i < borrowed_q_.size(); ++i) all.q.at<T>(borrowed_row_)[i] += borrowed_q_[i];
   }
 
+  // The part of a copy that this part can touch. It is not cleared yet.
+  struct Copy {
+    std::span<T> values;
+    T* output;
+  };
+
+  std::vector<Copy> copies;
   const Saved& saved;
   SetInputs all;  // The outputs, or this part's copies of them.
   SharedGradient<T> att, type_emb, edge_table;
@@ -97,7 +114,7 @@ class alignas(64) PartGradients {
  private:
   const int64_t borrowed_row_;  // An earlier part may have pairs of this row too.
   std::vector<T> borrowed_q_;
-  Buffer<T> copies_;
+  std::vector<std::unique_ptr<T[]>> memory_;
 };
 
 }  // namespace hopgt

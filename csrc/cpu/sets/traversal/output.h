@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/sets/traversal/plan.h"
 #include "cpu/simd/chunks.h"
@@ -28,6 +29,8 @@ class alignas(64) PartOutput {
         borrowed_set_(plan.spans[part].from.offset ? plan.spans[part].from.set : -1),
         borrowed_(width_ + statistics_),
         cleared_(plan.spans[part].from.set + (borrowed_set_ >= 0)),
+        finished_(cleared_),
+        in_order_(plan.in_order),
         end_(plan.spans[part].to.set + (plan.spans[part].to.offset > 0)) {
     if (part && plan.split == Plan::Split::kColumns) {
       copy_.grow(outputs.z.numel() + outputs.statistics.numel());
@@ -43,11 +46,19 @@ class alignas(64) PartOutput {
   }
 
   // Sets are cleared just before their first tile, so that z is fetched from memory only once.
+  // Those of the tile before, but for its last, are finished while they are still in the cache.
   void clear_until(int64_t set) {
+    if (in_order_) finish_until(cleared_ - 1);
     set = std::min(set, end_);
     if (set <= cleared_) return;
     reduction.clear(shared_state(cleared_), set - cleared_);
     cleared_ = set;
+  }
+
+  // For the sets that begin in this part, once no other has a share of them.
+  void finish_until(int64_t set) {
+    set = std::clamp(set, finished_, std::max(end_, finished_));
+    finish(std::exchange(finished_, set), set);
   }
 
   // Adds this part's share of a set that an earlier part began.
@@ -91,6 +102,8 @@ class alignas(64) PartOutput {
   const int64_t borrowed_set_;
   std::vector<T> borrowed_;
   int64_t cleared_;
+  int64_t finished_;
+  const bool in_order_;
   const int64_t end_;  // Of the sets that begin in this part.
   Buffer<T> copy_;
 };

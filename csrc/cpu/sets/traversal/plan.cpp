@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "cpu/parallel.h"
 #include "cpu/route_log.h"
 
 namespace hopgt {
@@ -39,7 +40,8 @@ std::vector<Plan::Span> equal_spans(std::span<const int64_t> counts, int64_t cos
 Plan::Plan(const SetProblem& problem, int threads)
     : num_nodes(problem.inputs.v.shape[0]),
       sets_per_row(problem.sets.counts.shape[1]),
-      direct_set(sets_per_row > 1) {
+      direct_set(sets_per_row > 1),
+      in_order(sets_per_row == 1) {
   const auto& [inputs, sets, labels, settings] = problem;
   const auto counts = values(sets.counts), starts = values(sets.starts);
   const int64_t listed = sets.members.numel();
@@ -51,6 +53,7 @@ Plan::Plan(const SetProblem& problem, int threads)
       const bool dense = is_bitmap(hop, count, num_nodes);
       intact &= count >= 0 && (dense ? starts[set] < sets.bitmaps.shape[0] && count <= num_nodes
                                      : count <= listed - starts[set]);
+      in_order &= starts[set] == pairs;
       pairs += count;
       direct_pairs += hop == direct_set ? count : 0;
       longest = std::max(longest, count);
@@ -77,25 +80,47 @@ Plan::Plan(const SetProblem& problem, int threads)
 
   // Every part pays a fixed cost for each column that it visits, and for each set and list entry.
   const int64_t num_sets = std::ssize(counts);
-  const auto fits = [&](int64_t values) { return (parts - 1) * values <= kMostCopied; };
   if (parts > 1 && bitmap_pairs > 4 * parts * listed && 2 * num_sets + listed / 8 <= num_nodes &&
-      num_nodes >> stripe_shift >= 8 * parts && fits(num_sets * channels)) {
+      num_nodes >> stripe_shift >= 8 * parts && (parts - 1) * num_sets * channels <= kMostCopied) {
     split = Split::kColumns;
     spans.assign(parts, {{0, 0}, {num_sets, 0}});
   } else {
-    if (4 * num_nodes <= 8 * num_sets + listed / 4 && fits(inputs.k.numel() + inputs.v.numel()))
-      split = Split::kRowsAndCopies;
     spans = equal_spans(counts, cost, parts);
-  }
-
-  if (parts > 1) {
-    log_route(split == Split::kRows      ? "split rows"
-              : split == Split::kColumns ? "split columns"
-                                         : "split rows, with copies");
   }
 
   suits_blocks =
       (bitmaps || is_long_list(longest)) && num_nodes >= 64 && inputs.v.dtype == DType::kFloat32;
+}
+
+void Plan::choose_copies(const SetProblem& problem, int threads) {
+  if (parts() == 1) return;
+  if (split == Split::kColumns) return log_route("split columns");
+  const auto& [inputs, sets, labels, settings] = problem;
+  // In a batch of graphs, or of relations, a part's edges come from a narrow range of nodes.
+  member_ranges.assign(parts(), {0, num_nodes});
+  parallel_for(in_order ? parts() - 1 : 0, threads, [&](int64_t task, int) {
+    const auto [from, to] = spans[task + 1];
+    const auto at = [&](Cut cut) {
+      const bool is_past = cut.set == problem.sets.counts.numel();
+      return problem.sets.members.at<int32_t>() +
+             (is_past ? problem.sets.members.numel()
+                      : *problem.sets.starts.at<int64_t>(cut.set) + cut.offset);
+    };
+    int32_t lowest = INT32_MAX, highest = -1;
+    for (const int32_t member : std::span(at(from), at(to)))
+      lowest = std::min(lowest, member), highest = std::max(highest, member);
+    int64_t first = lowest, end = highest + int64_t{1};
+    if (const int64_t loops = problem.settings.loops; from.set < loops)
+      first = std::min(first, from.set), end = std::max(end, std::min(to.set + 1, loops));
+    member_ranges[task + 1] = {std::min(first, end), end};
+  });
+  int64_t copied = 0;
+  for (int part = 1; part < parts(); ++part)
+    copied += member_ranges[part].second - member_ranges[part].first;
+  const int64_t row = inputs.v.shape[1] * (inputs.k.shape[2] + inputs.v.shape[2]);
+  const int64_t rounds_cost = (parts() - 1) * (8 * sets.counts.numel() + sets.members.numel() / 4);
+  if (4 * copied <= rounds_cost && copied * row <= kMostCopied) split = Split::kRowsAndCopies;
+  log_route(split == Split::kRows ? "split rows" : "split rows, with copies");
 }
 
 }  // namespace hopgt

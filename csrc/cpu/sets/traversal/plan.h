@@ -1,6 +1,7 @@
 // How the pairs of one call are divided among threads.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cpu/sets/reduce_sets.h"
@@ -30,6 +31,9 @@ struct Plan {
   // Throws if the sets or labels point outside their tensors.
   Plan(const SetProblem& problem, int threads);
 
+  // For backward: turns kRows into kRowsAndCopies where those are small enough.
+  void choose_copies(const SetProblem& problem, int threads);
+
   bool may_join_blocks(int64_t row) const { return !block_rows.empty() && block_rows[row]; }
 
   // Whether a list of hop 1 has enough members to be treated as a bitmap. Edges may repeat.
@@ -47,9 +51,11 @@ struct Plan {
   int fixed_owner(int part) const { return split == Split::kColumns ? part : kAnyOwner; }
 
   int64_t num_nodes, sets_per_row, direct_set;
+  bool in_order;  // As edges are: lists that follow one another, and reach the tiles in that order.
   Split split = Split::kRows;
   std::vector<Span> spans;  // One for each part; a hub may reach into several.
-  int stripe_shift = 6;     // A stripe is also the block of columns that a bitmap tile covers.
+  std::vector<std::pair<int64_t, int64_t>> member_ranges;  // With kRowsAndCopies, of each part.
+  int stripe_shift = 6;  // A stripe is also the block of columns that a bitmap tile covers.
   bool types_ascending = true;
   bool suits_blocks;
   std::vector<uint8_t> block_rows;  // Whether each row may join blocks; empty if none may.
