@@ -16,6 +16,7 @@ from hopgt.ops import (
     knn_graph,
     prepare_edges,
     selective_scan,
+    ssd_scan,
 )
 from hopgt.ops.backend import backend_for, use_backend
 
@@ -38,6 +39,7 @@ __all__ = [
     "prepare_edges",
     "reference",
     "selective_scan",
+    "ssd_scan",
     "use_backend",
 ]
 

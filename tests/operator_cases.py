@@ -10,6 +10,8 @@ import torch
 import hopgt
 from tests import graphs
 from tests.scans.scan_cases import OPTIONAL, is_float, offsets, scan_inputs
+from tests.scans.ssd_cases import OPTIONAL as SSD_OPTIONAL
+from tests.scans.ssd_cases import ssd_inputs
 from tests.sets.attention_cases import for_score, interpreted, make_inputs, off_the_kink
 
 EDGES = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 129, 257, 330, 700)
@@ -140,6 +142,13 @@ def selective_scan():
     )
 
 
+def ssd_scan():
+    groups = size(3)
+    optional = [name for name in SSD_OPTIONAL if coin()]
+    sizes = size(3), size(129), groups * size(3), size(65), groups, size(65)
+    return ssd_inputs(*sizes, lengths=_lengths(), optional=optional, return_final_states=coin())
+
+
 def causal_conv():
     lengths, channels = _lengths(), size(65)
     shape = (1, channels, sum(lengths)) if lengths else (size(9), channels, size(100))
@@ -153,7 +162,7 @@ def causal_conv():
 
 
 _SETS = hop_attention, edge_attention, dot_attention, gat_attention, aggregate
-DIFFERENTIABLE = {case.__name__: case for case in (*_SETS, selective_scan, causal_conv)}
+DIFFERENTIABLE = {case.__name__: case for case in (*_SETS, selective_scan, ssd_scan, causal_conv)}
 SEARCHES = {case.__name__: case for case in (hop_partition, knn, knn_graph)}
 CASES = DIFFERENTIABLE | SEARCHES
 

@@ -78,6 +78,7 @@ LAYERS = {
     "HopAttention": _hop_attention,
     "HopTransformer": lambda: _sequence_layer(hopgt.nn.HopTransformer(WIDTH, 1, 2)),
     "Mamba": lambda: _sequence_layer(hopgt.nn.Mamba(WIDTH)),
+    "Mamba2": lambda: _sequence_layer(hopgt.nn.Mamba2(WIDTH, 4, headdim=8)),
     "SelectiveKNNConv": lambda: _selective_knn_conv(),
 }
 

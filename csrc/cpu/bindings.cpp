@@ -6,7 +6,9 @@
 #include "cpu/parallel.h"
 #include "cpu/route_log.h"
 #include "cpu/scans/causal_conv/causal_conv.h"
+#include "cpu/scans/decode_step/decode_step.h"
 #include "cpu/scans/selective_scan/selective_scan.h"
+#include "cpu/scans/ssd_scan/ssd_scan.h"
 #include "cpu/searches/hop_partition/hop_partition.h"
 #include "cpu/searches/knn/knn.h"
 #include "cpu/sets/group_edges/group_edges.h"
@@ -16,6 +18,11 @@
 
 HOPGT_RECORD(ScanTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View, hopgt::View, hopgt::View, hopgt::View);
+HOPGT_RECORD(SsdTensors, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+             hopgt::View, hopgt::View);
+HOPGT_RECORD(StepInputs, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+             hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
+             hopgt::View);
 
 HOPGT_RECORD(SetInputs, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
              hopgt::View, hopgt::View, hopgt::View);
@@ -56,6 +63,9 @@ void bind(py::module_& module) {
   module.attr("KNN_MOST_ROWS") = knn::kMostRows;
   def_kernel(module, "selective_scan_forward", &selective_scan_forward);
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);
+  def_kernel(module, "ssd_scan_forward", &ssd_scan_forward);
+  def_kernel(module, "ssd_scan_backward", &ssd_scan_backward);
+  def_kernel(module, "decode_step", &decode_step);
   def_kernel(module, "causal_conv_forward", &causal_conv_forward);
   def_kernel(module, "causal_conv_backward", &causal_conv_backward);
   def_kernel(module, "edge_sets", &edge_sets);

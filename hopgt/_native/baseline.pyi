@@ -81,6 +81,37 @@ def selective_scan_backward(
     threads: int,
     /,
 ) -> None: ...
+def ssd_scan_forward(
+    inputs: tuple[Tensor | None, ...],
+    cu_seqlens: Tensor | None,
+    blocks: int,
+    y: Tensor,
+    final: Tensor | None,
+    checkpoints: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
+def ssd_scan_backward(
+    inputs: tuple[Tensor | None, ...],
+    cu_seqlens: Tensor | None,
+    blocks: int,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    checkpoints: Tensor,
+    grads: tuple[Tensor | None, ...],
+    threads: int,
+    /,
+) -> None: ...
+def decode_step(
+    inputs: tuple[Tensor | None, ...],
+    lowest: float,
+    highest: float,
+    y: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    threads: int,
+    /,
+) -> None: ...
 def causal_conv_forward(
     x: Tensor,
     weight: Tensor,

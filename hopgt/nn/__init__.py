@@ -7,6 +7,7 @@ from hopgt.nn.graph_mamba import GraphMamba
 from hopgt.nn.hop_attention import HopAttention
 from hopgt.nn.hop_transformer import HopTransformer
 from hopgt.nn.mamba import Mamba
+from hopgt.nn.mamba2 import Mamba2
 from hopgt.nn.pairs import knn_pairs
 from hopgt.nn.selective_knn_conv import SelectiveKNNConv
 
@@ -25,6 +26,7 @@ __all__ = [
     "HopAttention",
     "HopTransformer",
     "Mamba",
+    "Mamba2",
     "SelectiveKNNConv",
     "knn_pairs",
 ]

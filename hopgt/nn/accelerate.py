@@ -4,17 +4,19 @@ import logging
 import sys
 import warnings
 from collections import Counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 import hopgt.nn
+from hopgt.nn import transformers_mixers as mixers
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _ORIGINALS = {
     "torch_geometric.nn": hopgt.nn.PYG_LAYERS,
     "mamba_ssm.modules.mamba_simple": ("Mamba",),
+    "mamba_ssm.modules.mamba2": ("Mamba2",),
 }
 
 logger = logging.getLogger("hopgt")
@@ -36,15 +38,29 @@ def accelerate(model: Model) -> Model:
         for name in names
     }
     swapped: Counter[str] = Counter()
+    unknown = set()
     for module in model.modules():
-        if drop_in := drop_ins.get(type(module)):
+        kind: Any = type(module)
+        drop_in = drop_ins.get(kind)
+        if mixers.is_mixer(module) and not (drop_in := mixers.drop_in_for(kind)):
+            unknown.add(type(module).__name__)
+        if drop_in and getattr(module, "process_group", None) is None:
             module.__class__ = drop_in
             swapped[drop_in.__name__] += 1
+    if unknown:
+        version = sys.modules["transformers"].__version__
+        message = (
+            f"accelerate does not recognise {', '.join(sorted(unknown))} of transformers {version}"
+        )
+        warnings.warn(f"{message}, and leaves it alone", stacklevel=2)
     if swapped:
         logger.info(
             "accelerate swapped %s", ", ".join(f"{n} {name}" for name, n in swapped.items())
         )
-    elif not any(isinstance(module, tuple(drop_ins.values())) for module in model.modules()):
+    elif not unknown and not any(
+        isinstance(x, (mixers.Mixer, *drop_ins.values())) for x in model.modules()
+    ):
         known = ", ".join(name for names in _ORIGINALS.values() for name in names)
-        warnings.warn(f"accelerate found no layer that it has a drop-in for: {known}", stacklevel=2)
+        message = f"accelerate found no layer to swap. It knows {known}"
+        warnings.warn(f"{message} and the state-space mixers of transformers", stacklevel=2)
     return model

@@ -1,5 +1,6 @@
 """KA-GMN's ordered scan over each graph of a batch (sections 3.7 and 3.8 of its paper)."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from hopgt.checks import Checks, accumulation_dtype
 from hopgt.nn.dropout import Dropout
 from hopgt.nn.hop_attention import quiet_linear
 from hopgt.nn.mamba import Mamba
+from hopgt.nn.mamba2 import Mamba2
 from hopgt.nn.pairs import check_graph
+from hopgt.nn.submodules import project
 from hopgt.ops.sets.segments import gather, segment_sum, shares
 from hopgt.reference.random import random_bits
 from hopgt.tracing import refuse_tracing
@@ -28,6 +31,7 @@ class GraphMamba(nn.Module):
     Args:
         width: of the input and the output.
         d_state, d_conv, expand: as in `Mamba`.
+        block: "mamba", or "mamba2", whose heads have up to 64 channels.
         ordering: learn p, or scan in a fixed pseudo-random order.
     """
 
@@ -38,13 +42,17 @@ class GraphMamba(nn.Module):
         d_conv: int = 4,
         expand: float = 1,
         *,
+        block: str = "mamba",
         ordering: bool = True,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.width = Checks("GraphMamba").integer("width", width, lowest=1)
         self.priority = nn.Linear(width, 2, bias=False) if ordering else None
-        self.block = _TwoWayMamba(width, d_state, d_conv, expand)
+        if block not in ("mamba", "mamba2"):
+            raise ValueError(f"GraphMamba: expected block to be 'mamba' or 'mamba2', got {block!r}")
+        kind = _TwoWayMamba if block == "mamba" else _TwoWayMamba2
+        self.block = kind(width, d_state, d_conv, expand)
         self.dropout = Dropout(dropout)
 
     def forward(
@@ -98,7 +106,24 @@ class _TwoWayMamba(Mamba):
         self.out_proj = quiet_linear(self.d_inner, width)
 
     def both_ways(self, tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-        x, z = self._project(tokens[None])
-        ways = ({"cu_seqlens": cu_seqlens, "reverse": reverse} for reverse in (False, True))
-        forth, back = (self._scan(self._convolve(x, **way), z, **way) for way in ways)
-        return self.out_proj((forth + back).mT).squeeze(0)
+        projected = project(self.in_proj, tokens[None])
+        forth, back = (
+            self._mix(projected, None, cu_seqlens=cu_seqlens, reverse=reverse)[0]
+            for reverse in (False, True)
+        )
+        return self.out_proj(forth + back).squeeze(0)
+
+
+class _TwoWayMamba2(Mamba2):
+    def __init__(self, width: int, d_state: int, d_conv: int, expand: float) -> None:
+        super().__init__(
+            width, d_state, d_conv, expand=expand, headdim=math.gcd(int(expand * width), 64)
+        )
+        self.out_proj = quiet_linear(self.d_inner, width)
+
+    def both_ways(self, tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        projected = project(self.in_proj, tokens[None])
+        flipped = None if cu_seqlens is None else len(tokens) - cu_seqlens.flip(0)
+        forth = self._mix(projected, None, cu_seqlens=cu_seqlens)[0]
+        back = self._mix(projected.flip(1), None, cu_seqlens=flipped)[0].flip(1)
+        return self.out_proj(forth + back).squeeze(0)

@@ -4,18 +4,18 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from hopgt.checks import Checks, accumulation_dtype
-from hopgt.nn.submodules import is_plain, is_plain_linear, project
-from hopgt.ops.scans.causal_conv import causal_conv
-from hopgt.ops.scans.packing import checked_offsets, count_sequences
+from hopgt.nn.state_space import States, StateSpaceBlock, first_state, initial_step_bias
+from hopgt.nn.submodules import is_plain_linear, project
+from hopgt.ops.linear import linear
+from hopgt.ops.scans.decode_step import decode_step
 from hopgt.ops.scans.selective_scan import selective_scan
+from hopgt.reference.decode_step import StepInputs
 
 
-class Mamba(nn.Module):
+class Mamba(StateSpaceBlock):
     """`x, z = in_proj(h)`; `x = silu(conv1d(x))`; `out_proj(selective_scan(x, Δ, A, B, C, D, z))`.
 
     `x_proj` and `dt_proj` make `Δ`, `B` and `C` from `x`. The inner width is `expand * d_model`.
@@ -66,11 +66,10 @@ class Mamba(nn.Module):
         self.A_log = nn.Parameter(torch.arange(1, d_state + 1, **place).log().repeat(inner, 1))
         self.D = nn.Parameter(torch.ones(inner, **place))
         bound = dt_scale / math.sqrt(self.dt_rank)
-        step = torch.empty(inner, **place).uniform_(math.log(dt_min), math.log(dt_max)).exp()
-        step = step.clamp(min=dt_init_floor)
+        step_bias = initial_step_bias(inner, dt_min, dt_max, dt_init_floor, **place)
         with torch.no_grad():
             self.dt_proj.weight.uniform_(-bound if dt_init == "random" else bound, bound)
-            self.dt_proj.bias.copy_(step + step.neg().expm1().neg().log())  # Softplus undoes this.
+            self.dt_proj.bias.copy_(step_bias)
 
         # Training code written for mamba_ssm looks for these marks.
         vars(self.dt_proj.bias)["_no_reinit"] = True
@@ -83,113 +82,51 @@ class Mamba(nn.Module):
         *,
         cu_seqlens: Tensor | None = None,
         reverse: bool = False,
+        attention_mask: Tensor | None = None,
     ) -> Tensor:
         """Maps `[b, L, d_model]` to the same shape.
 
         `cu_seqlens` and `reverse` are those of `selective_scan`, and bind the convolution too.
+        Tokens where `attention_mask` `[b, L]` is 0 are skipped, and give zeros.
         `inference_params` has a `key_value_memory_dict`, where the block keeps its cache under
         `layer_idx`, and a `seqlen_offset`: 0 starts new sequences, and more continues them.
         """
-        if inference_params is None:
-            x, z = self._project(hidden_states)
-            order: dict[str, Any] = {"cu_seqlens": cu_seqlens, "reverse": reverse}
-            y = self._scan(self._convolve(x, **order), z, **order)
-            return project(self.out_proj, y.mT)
+        if inference_params is not None and reverse:
+            raise ValueError("Mamba: inference_params does not go with reverse")
+        states = self._cached_states(inference_params, hidden_states, cu_seqlens)
+        return self._run(hidden_states, states, cu_seqlens, attention_mask, reverse=reverse)
 
-        if cu_seqlens is not None or reverse:
-            raise ValueError("Mamba: inference_params goes with neither cu_seqlens nor reverse")
-        if self.layer_idx is None:
-            raise ValueError("Mamba: inference_params needs a layer_idx, got None")
-        _refuse_recomputation()
-        caches = inference_params.key_value_memory_dict
-        if self.layer_idx not in caches:
-            caches[self.layer_idx] = self.allocate_inference_cache(len(hidden_states), 0)
-        if inference_params.seqlen_offset == 0:
-            for state in caches[self.layer_idx]:
-                state.zero_()
-        return self.step(hidden_states, *caches[self.layer_idx])[0]
+    def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self.d_inner, self.d_conv), (self.d_inner, self.d_state)
 
-    def step(
-        self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Continues by the tokens `[b, L, d_model]`, usually one. Returns output and states.
-
-        The states come from `allocate_inference_cache`. They are updated in place, and carry no
-        gradient from one call to the next.
-        """
-        _refuse_recomputation()
-        x, z = self._project(hidden_states)
-        checks = Checks("Mamba")
-        checks.device("hidden_states", x.device)
-        checks.floats("conv_state", conv_state, [len(x), self.d_inner, self.d_conv])
-        checks.floats("ssm_state", ssm_state, [len(x), self.d_inner, self.d_state])
-        window = torch.cat([conv_state.mT.to(x.dtype), x.mT], dim=1).mT
-        x = self._convolve(window)[..., self.d_conv :]
-        # Backward would read the state, which is about to be overwritten.
-        state = ssm_state.to(accumulation_dtype(x.dtype), copy=torch.is_grad_enabled())
-        y, state = self._scan(x, z, initial_state=state, return_last_state=True)
-        conv_state.copy_(window[..., -self.d_conv :].detach())
-        ssm_state.copy_(state.detach())
-        return project(self.out_proj, y.mT), conv_state, ssm_state
-
-    def allocate_inference_cache(
-        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        """Zero states for `step`: `[b, d_inner, d_conv]` and `[b, d_inner, d_state]`.
-
-        By default the second is at least float32. Neither depends on `max_seqlen`.
-        """
-        own, new_zeros = self.conv1d.weight.dtype, self.D.new_zeros
-        conv_state = new_zeros(batch_size, self.d_inner, self.d_conv, dtype=dtype or own)
-        dtype = dtype or accumulation_dtype(own)
-        return conv_state, new_zeros(batch_size, self.d_inner, self.d_state, dtype=dtype)
-
-    # The tensors below are [b, d_inner, L] with channels adjacent, so nothing is ever transposed.
-
-    def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        Checks("Mamba").floats("hidden_states", hidden_states, ["b", "L", self.d_model])
-        x, z = project(self.in_proj, hidden_states).chunk(2, dim=2)
-        return x.mT, z.mT
-
-    def _convolve(self, x: Tensor, **order: Any) -> Tensor:
-        if is_plain(self.conv1d, nn.Conv1d):
-            return causal_conv(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, **order)
-        return F.silu(_call_convolution(self.conv1d, self.d_conv, x, **order))
-
-    def _scan(self, x: Tensor, z: Tensor, **options: Any) -> Any:
-        step, B, C = project(self.x_proj, x.mT).split(
-            [self.dt_rank, self.d_state, self.d_state], dim=2
-        )
+    def _mix(self, projected: Tensor, states: States | None, **order: Any) -> tuple[Tensor, Any]:
+        x, z = projected.chunk(2, dim=2)
+        x, conv_state = self._convolve(x, states, **order)
+        step, B, C = project(self.x_proj, x).split([self.dt_rank, self.d_state, self.d_state], 2)
         if is_plain_linear(self.dt_proj):  # The scan adds the bias, in at least float32.
-            delta, bias = F.linear(step, self.dt_proj.weight), self.dt_proj.bias
+            delta, bias = linear(step, self.dt_proj.weight), self.dt_proj.bias
         else:
             delta, bias = self.dt_proj(step), None
         A = -self.A_log.to(accumulation_dtype(x.dtype)).exp()
-        return selective_scan(
-            x, delta.mT, A, B.mT, C.mT, self.D, z, bias, delta_softplus=True, **options
-        )
+        # The scan takes channels that are adjacent as they are, so nothing is ever transposed.
+        inputs = x.mT, delta.mT, A, B.mT, C.mT, self.D, z.mT, bias, True
+        if states is None:
+            return selective_scan(*inputs, **order).mT, ()
+        y, state = selective_scan(*inputs, True, initial_state=first_state(states[1], x), **order)
+        return y.mT, (conv_state, state)
+
+    def _decode(self, projected: Tensor, states: States) -> tuple[Tensor, Any] | None:
+        return decode_mamba(self, projected, states)
 
 
-def _call_convolution(
-    conv: nn.Module, width: int, x: Tensor, cu_seqlens: Tensor | None = None, reverse: bool = False
-) -> Tensor:
-    """Calls a convolution that pads by `width − 1`, on each sequence of `x` [b, d, L]."""
-    length, places = x.shape[2], None
-    if cu_seqlens is not None:  # Zeros between the sequences keep them apart.
-        gaps = count_sequences(Checks("Mamba"), cu_seqlens, x.shape[0]) * (width - 1)
-        checked_offsets("Mamba", cu_seqlens, length)
-        time = torch.arange(length, device=x.device)
-        sequence = torch.searchsorted(cu_seqlens.contiguous(), time, right=True) - 1
-        places = time + sequence * (width - 1)
-        x = x.new_zeros(*x.shape[:2], length + gaps).index_copy(2, places, x)
-    y = conv(x.flip(2) if reverse else x)[..., : x.shape[2]] if length else x
-    y = y.flip(2) if reverse else y
-    return y if places is None else y.index_select(2, places)
-
-
-def _refuse_recomputation() -> None:
-    if not torch.compiler.is_compiling() and ModuleTracker().is_bw:
-        raise RuntimeError(
-            "Mamba: checkpointing would advance the cached states a second time in backward. "
-            "Call the block without checkpointing, or without a cache"
-        )
+def decode_mamba(block: Any, projected: Tensor, states: States) -> tuple[Tensor, Any] | None:
+    """For any block with the submodules and parameters of `Mamba`."""
+    conv, x_proj, dt_proj = block.conv1d, block.x_proj, block.dt_proj
+    if not (is_plain_linear(x_proj) and is_plain_linear(dt_proj)) or x_proj.bias is not None:
+        return None
+    x, z = projected[:, 0].chunk(2, 1)
+    weights = conv.weight[:, 0], conv.bias, x_proj.weight, dt_proj.weight, dt_proj.bias
+    y, *new_states = decode_step(
+        StepInputs(x, z, None, *states, *weights, block.A_log, block.D), 0, math.inf
+    )
+    return y[:, None], new_states

@@ -2,6 +2,7 @@
 
 from hopgt.ops.scans.causal_conv import causal_conv
 from hopgt.ops.scans.selective_scan import selective_scan
+from hopgt.ops.scans.ssd_scan import ssd_scan
 from hopgt.ops.searches.hop_partition import hop_partition
 from hopgt.ops.searches.knn import knn, knn_graph
 from hopgt.ops.sets.aggregate import aggregate
@@ -23,4 +24,5 @@ __all__ = [
     "knn_graph",
     "prepare_edges",
     "selective_scan",
+    "ssd_scan",
 ]

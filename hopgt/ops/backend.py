@@ -26,6 +26,7 @@ TRITON_OPERATORS = (
     "dot_attention",
     "aggregate",
     "selective_scan",
+    "ssd_scan",
     "causal_conv",
 )
 CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph")

@@ -1,4 +1,4 @@
-"""A linear layer over many rows and few features, for which torch's BLAS is slow on some CPUs."""
+"""A linear layer over many rows, for which torch's BLAS is slow on some CPUs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +17,8 @@ from hopgt.tracing import is_recorded
 FEWEST_ROWS = 512
 """Fewer do not repay the call."""
 
-FEWEST_FEATURES, OUTPUTS = 4, range(4, 513)
-"""Fewer leave the vectors empty, and more outputs would have to be packed for the cache."""
+FEWEST_FEATURES = 4
+"""Of the input, and of the widest output. Fewer leave the vectors empty."""
 
 CPU_STEP = 2**18
 """Values that stay in the cache from one product to the next."""
@@ -107,7 +107,7 @@ def _gains(x: Tensor, layers: Sequence[Layer]) -> bool:
             and weight.size(0) > 0
             for weight, bias in layers
         )
-        and max(weight.size(0) for weight, _ in layers) in OUTPUTS
+        and max(weight.size(0) for weight, _ in layers) >= FEWEST_FEATURES
         and not torch.is_autocast_enabled("cpu")
         and has_kernel()
     )

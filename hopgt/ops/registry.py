@@ -147,7 +147,7 @@ class Differentiable(Operator[Arguments]):
     @eager
     def _forward(self, keys: Any, *flat: Any) -> Any:
         inputs = [x for x in flat[: self.inputs] if x is not None]
-        if _is_transformed(inputs):
+        if is_transformed(inputs):
             results = self.reference(self.arguments(*flat[:-1]))
             return _as_outputs([*results, *(results[0].new_empty(0) for _ in range(self.saved))])
         if _needs_gradient(inputs):
@@ -158,7 +158,7 @@ class Differentiable(Operator[Arguments]):
     def _backward(self, keys: Any, *flat: Any) -> Any:
         tensors = flat[: self.results] + flat[self.results + self.saved :][: self.inputs]
         inputs = [x for x in tensors if x is not None]
-        if _is_transformed(inputs) or _needs_gradient(inputs):
+        if is_transformed(inputs) or _needs_gradient(inputs):
             return _as_outputs(self._differentiate_reference(*self._split(flat)))
         return self.backward.redispatch(_below_autograd(keys), *flat)
 
@@ -208,7 +208,7 @@ class _Function(torch.autograd.Function):
         return None, None, *grads, *[None] * (len(needs) - len(grads) - 2)
 
 
-def _is_transformed(tensors: Sequence[Tensor]) -> bool:
+def is_transformed(tensors: Sequence[Tensor]) -> bool:
     """Under `torch.func`'s derivatives, which wrap every argument, or with a tangent."""
     return torch.func.debug_unwrap(tensors[0], recurse=False) is not tensors[0] or any(
         unpack_dual(x).tangent is not None for x in tensors

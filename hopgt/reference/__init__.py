@@ -11,6 +11,7 @@ from hopgt.reference.sets import (
     gat_attention,
     hop_attention,
 )
+from hopgt.reference.ssd_scan import ssd_scan
 
 __all__ = [
     "aggregate",
@@ -23,4 +24,5 @@ __all__ = [
     "knn",
     "knn_graph",
     "selective_scan",
+    "ssd_scan",
 ]

@@ -1,11 +1,14 @@
 """A small call of each operator, the same on every device and in every dtype."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import hopgt
+from hopgt.ops.scans.decode_step import decode_step
+from hopgt.reference.decode_step import StepInputs
 
 
 class Draw:
@@ -116,6 +119,30 @@ def _selective_scan(draw: Draw) -> list[Tensor]:
     return draw.with_gradients(torch.cat([y.flatten(), last.flatten()]), inputs)
 
 
+def _ssd_scan(draw: Draw) -> list[Tensor]:
+    x, dt, first = draw.floats(1, 100, 2, 24), draw.floats(1, 100, 2), draw.floats(2, 2, 24, 16)
+    B, C, log_decay, D = (
+        draw.floats(1, 100, 1, 16),
+        draw.floats(1, 100, 1, 16),
+        draw.floats(2),
+        draw.floats(2),
+    )
+    options: dict[str, Any] = {
+        "dt_softplus": True,
+        "return_final_states": True,
+        "initial_states": first,
+    }
+    bounds = torch.tensor([0, 3, 100], device=draw.device)
+    y, last = hopgt.ssd_scan(x, dt, -log_decay.exp() / 16, B, C, D=D, cu_seqlens=bounds, **options)
+    results = draw.with_gradients(
+        torch.cat([y.flatten(), last.flatten()]), [x, dt, log_decay, B, C, D, first]
+    )
+    # One more token, with the fused step.
+    shapes = (2, 80), (2, 48), (2, 2), (2, 80, 4), (2, 48, 16), (80, 4), (80,), (2,), (2,), (2,)
+    drawn: list[Any] = [draw.floats(*shape).detach() for shape in shapes]
+    return [*results, *decode_step(StepInputs._make([*drawn[:7], None, None, *drawn[7:]]), 0.1, 2)]
+
+
 # An operator's entry calls it on small inputs, and returns every output and gradient.
 CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "hop_partition": _hop_partition,
@@ -127,4 +154,5 @@ CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "knn": _knn,
     "knn_graph": _knn_graph,
     "selective_scan": _selective_scan,
+    "ssd_scan": _ssd_scan,
 }

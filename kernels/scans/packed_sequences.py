@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from hopgt.kernels.launch import ceil_div, kernel, launch
+from hopgt.ops.scans.packing import STEP_BLOCK, STEP_FIELDS
 
-_BLOCK = tl.constexpr(256)  # The steps are padded to a multiple of this, and so of every chunk.
-_FIELDS = tl.constexpr(5)
+BLOCK, FIELDS = map(tl.constexpr, (STEP_BLOCK, STEP_FIELDS))
 
 
 class Strided(NamedTuple):
@@ -42,8 +42,8 @@ def strided(x: Tensor | None) -> Strided | None:
 
 def build_steps(x: Tensor, cu_seqlens: Tensor | None, reverse: bool) -> Tensor:
     batch, _, length = x.shape
-    blocks = ceil_div(batch * length, _BLOCK.value)
-    step_table = x.new_empty(blocks * _BLOCK.value, _FIELDS.value, dtype=torch.int64)
+    blocks = ceil_div(batch * length, BLOCK.value)
+    step_table = x.new_empty(blocks * BLOCK.value, FIELDS.value, dtype=torch.int64)
     sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
     sizes = batch * length, length, sequences
     launch(_build, (blocks,), x.device, step_table, cu_seqlens, *sizes, reverse)
@@ -59,7 +59,21 @@ def _build(
     sequences: tl.int64,
     REVERSE: tl.constexpr,
 ) -> None:
-    position = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    store_step(
+        step_table, position, describe(position, cu_seqlens, steps, length, sequences, REVERSE)
+    )
+
+
+@triton.jit
+def describe(
+    position: tl.tensor,
+    cu_seqlens: tl.tensor,
+    steps: tl.tensor,
+    length: tl.tensor,
+    sequences: tl.tensor,
+    REVERSE: tl.constexpr,
+) -> Step:
     real = position < steps
     token = tl.where(real, steps - 1 - position if REVERSE else position, 0)
     row = token // length
@@ -67,24 +81,28 @@ def _build(
     if cu_seqlens is None:
         sequence, lower, higher = row, time, length - 1 - time
     else:
-        sequence, candidates = tl.full([_BLOCK], 0, tl.int64), sequences
+        sequence, candidates = tl.full([BLOCK], 0, tl.int64), sequences
         while candidates > 1:
             middle = sequence + candidates // 2
             sequence = tl.where(tl.load(cu_seqlens + middle) <= time, middle, sequence)
             candidates = candidates - candidates // 2
         lower = time - tl.load(cu_seqlens + sequence)
         higher = tl.load(cu_seqlens + sequence + 1) - 1 - time
-    entry = step_table + position * _FIELDS
-    tl.store(entry, row)
-    tl.store(entry + 1, time)
-    tl.store(entry + 2, tl.where(real, sequence, -1))
-    tl.store(entry + 3, tl.where(real, higher if REVERSE else lower, 0))
-    tl.store(entry + 4, tl.where(real, lower if REVERSE else higher, 0))
+    before, after = higher if REVERSE else lower, lower if REVERSE else higher
+    return Step(
+        row, time, tl.where(real, sequence, -1), tl.where(real, before, 0), tl.where(real, after, 0)
+    )
+
+
+@triton.jit
+def store_step(step_table: tl.tensor, position: tl.tensor, step: Step) -> None:
+    for field in tl.static_range(FIELDS):
+        tl.store(step_table + position * FIELDS + field, step[field])
 
 
 @triton.jit
 def find_step(step_table: tl.tensor, position: tl.tensor) -> Step:
-    entry = step_table + position * _FIELDS
+    entry = step_table + position * FIELDS
     return Step(
         tl.load(entry),
         tl.load(entry + 1),
@@ -97,7 +115,16 @@ def find_step(step_table: tl.tensor, position: tl.tensor) -> Step:
 @triton.jit
 def locate(x: Strided, steps: Step, channel: tl.tensor) -> tl.tensor:
     """The pointers of a tile of a [b, d, L]. `channel` is int64."""
-    return x.pointer + (steps.row * x.stride0 + steps.time * x.stride2) + channel * x.stride1
+    # The hint lays the threads along time, unless channels are adjacent. It allows no wider
+    # access, since nothing is known of the offsets' alignment.
+    of_step = tl.max_contiguous(steps.row * x.stride0 + steps.time * x.stride2, [1, 2])
+    return x.pointer + of_step + channel * x.stride1
+
+
+@triton.jit
+def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """`mask & condition`, which the interpreter gets wrong for a scalar condition."""
+    return mask & (tl.full(mask.shape, 0, tl.int32) < tl.where(condition, 1, 0))
 
 
 @triton.jit

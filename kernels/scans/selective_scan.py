@@ -1,28 +1,31 @@
 """The selective scan in Triton: the back end of hopgt/ops/scans/selective_scan.py.
 
 The packed steps are cut into spans until the programs fill the chip. Where a cut may fall inside a
-sequence, a first pass finds what each span hands on from zero, and a short one chains those.
+sequence, a first pass finds what each span hands on from zero, and a short one chains those. Where
+the rows alone fill the chip, spans are whole rows, and one pass is enough.
 """
 
+import math
 from collections import namedtuple
 from typing import Any
 
-import torch.nn.functional as F
 import triton
+import triton.language as tl
 from torch import Tensor
 
-from hopgt.checks import accumulation_dtype
 from hopgt.kernels.launch import ceil_div, launch, power_of_2
-from hopgt.kernels.scans.packed_sequences import build_steps, strided
+from hopgt.kernels.scans.packed_sequences import BLOCK, strided
 from hopgt.kernels.scans.selective_scan_backward import carry_back, differentiate
 from hopgt.kernels.scans.selective_scan_chunks import STEPS, Shape
 from hopgt.kernels.scans.selective_scan_forward import CHAIN_BLOCK, chain, scan
+from hopgt.kernels.scans.selective_scan_layout import SUMMED, add_parts, prepare
 from hopgt.ops.scans.selective_scan import ScanTensors
 
 WARP = 32
 # The interpreter's time goes by operations, whatever their size, so it takes more states at once.
 # An H100 holds about a thousand programs of backward at a time.
 LANES, PROGRAMS = (4096, 1) if triton.knobs.runtime.interpret else (WARP, 4096)
+ENOUGH_PROGRAMS = 1024
 FEWEST_CHUNKS = 2  # In a span, so that the scratch of all spans stays about the size of `u`.
 
 # Triton 3.6 forgets the unit strides inside a nested tuple unless a constant follows them in it.
@@ -37,8 +40,34 @@ def forward(
     y: Tensor,
     last_state: Tensor | None,
     checkpoints: Tensor | None,
+    step_table: Tensor,
+    coefficients: Tensor,
 ) -> None:
-    plan = _Plan(inputs, cu_seqlens, softplus, reverse)
+    """It fills the last two, which backward reads again."""
+    plan = _Plan(inputs, cu_seqlens, softplus, step_table, coefficients)
+    batch, _, length = inputs.u.shape
+    sizes = (
+        batch * length,
+        length,
+        batch if cu_seqlens is None else len(cu_seqlens) - 1,
+        plan.chunks,
+    )
+    varying = [i for i in (3, 4) if inputs[i].dim() == 4]  # type: ignore[union-attr]
+    sources = _with_strides([inputs[i] for i in varying])
+    copies = tuple(plan.inputs[i] for i in varying)
+    grid = ceil_div(batch * length, BLOCK.value), plan.shape.groups
+    launch(
+        prepare,
+        grid,
+        y.device,
+        step_table,
+        cu_seqlens,
+        *sizes,
+        *sources,
+        copies,
+        reverse,
+        plan.shape,
+    )
     if plan.may_split_sequences:
         plan.launch(scan, None, None, None, spans=plan.spans - 1)
         plan.chain(backward=False)
@@ -53,9 +82,11 @@ def backward(
     grad_y: Tensor,
     grad_last_state: Tensor | None,
     checkpoints: Tensor,
+    step_table: Tensor,
+    coefficients: Tensor,
     grads: ScanTensors,
 ) -> None:
-    plan = _Plan(inputs, cu_seqlens, softplus, reverse)
+    plan = _Plan(inputs, cu_seqlens, softplus, step_table, coefficients)
     upstream = strided(grad_y), strided(grad_last_state)
     if plan.may_split_sequences:
         plan.launch(carry_back, *upstream)
@@ -63,30 +94,58 @@ def backward(
     parts = [None if grad is None or grad.dim() == 3 else plan.new_parts(grad) for grad in grads]
     outputs = [strided(x) if part is None else part for x, part in zip(grads, parts, strict=True)]
     plan.launch(differentiate, *upstream, checkpoints, _Tensors(*outputs))
-    for grad, part in zip(grads, parts, strict=True):
-        if grad is not None and part is not None:
-            grad.copy_(plan.add_parts(part, grad))
+    summed = [
+        (x, part)
+        for x, part in zip(grads, parts, strict=True)
+        if x is not None and part is not None
+    ]
+    parameters, varying = (
+        [pair for pair in summed if (pair[0].dim() == 4) == kind] for kind in (False, True)
+    )
+    S = plan.shape
+    launch(
+        add_parts,
+        (max(ceil_div(S.channels * max(S.states, 1), SUMMED.value), S.groups * plan.chunks),),
+        grad_y.device,
+        *(step_table, plan.chunks, plan.spans),
+        tuple(part for _, part in parameters),
+        tuple(strided(x) for x, _ in parameters),
+        tuple(tl.constexpr(x.shape[1:].numel()) for x, _ in parameters),
+        tuple(part for _, part in varying),
+        *_with_strides([x for x, _ in varying]),
+        S,
+    )
+
+
+def _with_strides(tensors: list[Any]) -> tuple[Any, ...]:
+    return tuple(tensors), tuple(x.stride() for x in tensors)
 
 
 class _Plan:
     def __init__(
-        self, inputs: ScanTensors, cu_seqlens: Tensor | None, softplus: bool, reverse: bool
+        self,
+        inputs: ScanTensors,
+        cu_seqlens: Tensor | None,
+        softplus: bool,
+        step_table: Tensor,
+        coefficients: Tensor,
     ) -> None:
         batch, channels, length = inputs.u.shape
-        self.shape, self.reverse = _shape(inputs, softplus), reverse
+        self.shape, self.step_table = _shape(inputs, softplus), step_table
         self.blocks = self.shape.groups * self.shape.blocks_per_group
         self.chunks = ceil_div(batch * length, STEPS.value)
         self.span_chunks = max(ceil_div(self.chunks * self.blocks, PROGRAMS), FEWEST_CHUNKS)
+        period = math.lcm(length, STEPS.value) // STEPS.value  # Chunks that end where a row does.
+        if cu_seqlens is None and self.chunks // period * self.blocks >= ENOUGH_PROGRAMS:
+            self.span_chunks = ceil_div(self.span_chunks, period) * period
         self.spans = ceil_div(self.chunks, self.span_chunks)
-        whole_rows = cu_seqlens is None and self.span_chunks * STEPS.value % length == 0
+        whole_rows = cu_seqlens is None and self.span_chunks % period == 0
         self.may_split_sequences = self.spans > 1 and not whole_rows
-
-        self.dtype = accumulation_dtype(inputs.u.dtype)
-        self.step_table = build_steps(inputs.u, cu_seqlens, reverse)
-        sizes = self.spans + 1, 2, self.shape.states, channels
-        self.carries = inputs.u.new_zeros(sizes, dtype=self.dtype)
+        # A span that begins a sequence drops what it reads here, so nothing is cleared.
+        self.carries = coefficients.new_empty(self.spans + 1, 2, self.shape.states, channels)
+        copies = iter(coefficients)
         self.inputs = _Tensors(
-            *(self._by_chunk(x) if x is not None and x.dim() == 4 else strided(x) for x in inputs)
+            *(next(copies) if x is not None and x.dim() == 4 else strided(x) for x in inputs)
         )
 
     def launch(self, function: Any, *tensors: Any, spans: int | None = None) -> None:
@@ -106,27 +165,11 @@ class _Plan:
         grid, device = (ceil_div(size, CHAIN_BLOCK.value),), self.carries.device
         launch(chain, grid, device, self.carries, self.spans, size, backward, num_warps=2)
 
-    def _by_chunk(self, x: Tensor) -> Tensor:
-        """B or C as [groups, chunks, padded states, steps], which the kernels read with no mask."""
-        x = x.permute(1, 2, 0, 3).flatten(2)
-        padding = 0, -x.size(2) % STEPS.value, 0, self.shape.padded_states - self.shape.states
-        x = x.flip(2) if self.reverse else x
-        x = (F.pad(x, padding) if any(padding) else x).unflatten(2, (self.chunks, STEPS.value))
-        return self.carries.new_empty(x.transpose(1, 2).shape).copy_(x.transpose(1, 2))
-
     def new_parts(self, grad: Tensor) -> Tensor:
         if grad.dim() < 4:
-            return self.carries.new_zeros(self.spans, *reversed(grad.shape))
+            return self.carries.new_empty(self.spans, *reversed(grad.shape))
         sizes = self.shape.blocks_per_group, self.chunks, self.shape.padded_states, STEPS.value
         return self.carries.new_empty(self.shape.groups, *sizes)
-
-    def add_parts(self, parts: Tensor, grad: Tensor) -> Tensor:
-        if grad.dim() < 4:
-            return parts.sum(0).t()
-        batch, _, states, length = grad.shape
-        total = parts.sum(1).transpose(1, 2).flatten(2)[:, :states, : batch * length]
-        total = total.flip(2) if self.reverse else total
-        return total.unflatten(2, (batch, length)).permute(2, 0, 1, 3)
 
 
 def _shape(inputs: ScanTensors, softplus: bool) -> Shape:
@@ -141,7 +184,7 @@ def _shape(inputs: ScanTensors, softplus: bool) -> Shape:
         block_channels,
         block_states,
         blocks_per_group=ceil_div(channels // groups, block_channels),
-        padded_states=ceil_div(states, block_states) * block_states,
+        padded_states=power_of_2(states),
         constant_b=inputs.B.dim() == 2,
         constant_c=inputs.C.dim() == 2,
         softplus=softplus,

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from hopgt.kernels.launch import kernel
-from hopgt.kernels.scans.packed_sequences import Strided, find_step, sigmoid, silu_slope
+from hopgt.kernels.scans.packed_sequences import Strided, find_step, only_if, sigmoid, silu_slope
 from hopgt.kernels.scans.selective_scan_chunks import (
     LOG2_E,
     STEPS,
@@ -76,7 +76,7 @@ def carry_back(
             at = find_states(first, program, S)
             rate, g = (
                 load_parameter(inputs.A, at, real) * LOG2_E,
-                tl.load(carry + at.offset, at.inside, 0),
+                tl.load(carry + at.offset, only_if(at.inside, done > 0), 0),
             )
             offset = coefficient_offset(program.block // S.blocks_per_group, index, chunks, at, S)
             c = load_coefficients(inputs.C, offset, at, S.constant_c, real)
@@ -102,7 +102,7 @@ def differentiate(
     checkpoints: tl.tensor,
     grads: "ScanTensors",
 ) -> None:
-    """In `grads`, a parameter has a zeroed part for each span, and a B or C that varies with time
+    """In `grads`, a parameter has a part for each span, and a B or C that varies with time
     has a part for each block of channels.
     """
     real: tl.constexpr = carries.dtype.element_ty
@@ -111,6 +111,14 @@ def differentiate(
     part = program.span * S.states * S.channels
     d_skip = tl.full([1, S.block_channels], 0, real)
     d_bias = d_skip
+    for first in range(0, S.states, S.block_states):
+        at = find_states(first, program, S)
+        tl.store(grads.A + part + at.offset, 0, at.inside)
+        if S.constant_b:
+            tl.store(grads.B + part + at.offset, 0, at.inside)
+        if S.constant_c:
+            tl.store(grads.C + part + at.offset, 0, at.inside)
+    tl.debug_barrier()
 
     for done in range(program.end_chunk - program.first_chunk):
         index = program.end_chunk - 1 - done
@@ -196,7 +204,11 @@ def _store_terms(
     """Of the gradient of B or C: a sum over the steps for a constant, else over channels."""
     if CONSTANT:
         pointers = parts + part + at.offset
-        overwrite(pointers, add_rows(tl.load(pointers, at.inside, 0), terms), at.inside)
+        overwrite(
+            pointers,
+            add_rows(tl.load(pointers, at.inside, 0), terms),
+            at.inside,
+        )
     else:
         tl.store(parts + offset + tl.arange(0, STEPS)[None, :], tl.sum(stack(terms), 1))
 

@@ -166,11 +166,16 @@ def step_sizes(
     if inputs.delta_bias is not None:
         size += load_column(inputs.delta_bias, program, REAL)
     if S.softplus:
-        power = _exp(-tl.abs(size))
-        soft = tl.where(size > 0, size, 0) + _log1p(power)
-        slope = tl.where(size > 20, 1, tl.where(size > 0, 1, power) / (1 + power))
-        size = tl.where(size > 20, size, soft)
+        size, slope = softplus(size)
     return size, slope
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """And its slope."""
+    power = _exp(-tl.abs(x))
+    soft = tl.where(x > 0, x, 0) + _log1p(power)
+    return tl.where(x > 20, x, soft), tl.where(x > 20, 1, tl.where(x > 0, 1, power) / (1 + power))
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from hopgt.kernels.launch import kernel
-from hopgt.kernels.scans.packed_sequences import Strided, find_step, sigmoid
+from hopgt.kernels.scans.packed_sequences import Strided, find_step, only_if, sigmoid
 from hopgt.kernels.scans.selective_scan_chunks import (
     CUT,
     LOG2_E,
@@ -83,7 +83,11 @@ def scan(
             at = find_states(first, program, S)
             rate, h = (
                 load_parameter(inputs.A, at, real) * LOG2_E,
-                tl.load(carry + at.offset, at.inside, 0),
+                tl.load(
+                    carry + at.offset,
+                    at.inside if y is not None else only_if(at.inside, index > first_chunk),
+                    0,
+                ),
             )
             offset = coefficient_offset(program.block // S.blocks_per_group, index, chunks, at, S)
             b = load_coefficients(inputs.B, offset, at, S.constant_b, real)

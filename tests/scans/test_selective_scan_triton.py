@@ -4,7 +4,14 @@ import pytest
 import torch
 
 import hopgt
-from tests.scans.scan_cases import assert_matches_reference, channels_last, results, scan_inputs
+from tests.device_work import device_work
+from tests.scans.scan_cases import (
+    assert_matches_reference,
+    channels_last,
+    is_float,
+    results,
+    scan_inputs,
+)
 from tests.triton_compiler import ARCHITECTURES, assert_fits, compile_launches, triton
 
 MAMBA = {"optional": ("D", "z", "delta_bias"), "return_last_state": False}
@@ -48,6 +55,19 @@ def test_nan_stays_in_its_sequence_across_spans(device):
     for name in "y", "grad u", "grad delta":
         assert actual[name].isnan().any()
         assert actual[name][..., 33:67].isfinite().all()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it patches the interpreter")
+@pytest.mark.parametrize(
+    ("batch", "length", "launches"), [(2, 999, 8), (512, 48, 4), (1100, 40, 4)]
+)
+def test_launches(device, batch, length, launches):
+    """Where the rows fill the chip, two of the four are sweeps. Elsewhere four of the eight."""
+    arguments = scan_inputs(batch, 64, length, 4, **MAMBA)
+    leaves = [x.requires_grad_() for x in arguments.values() if is_float(x)]
+    with device_work() as counts:
+        torch.autograd.grad(hopgt.selective_scan(**arguments), leaves, leaves[0])
+    assert (counts["launches"], counts["waits"]) == (launches, 0)
 
 
 def run_scan(options):

@@ -119,7 +119,10 @@ void matmul(View a, View b, View bias, View out, View out_rows, int threads) {
   threads =
       static_cast<int>(std::clamp<int64_t>(rows * depth * width / kMinThreadWork, 1, threads));
   // A weight's gradient has few rows, so its terms are shared out instead.
-  const int64_t parts = rows < depth && !out_rows ? std::min<int64_t>(threads, depth) : 1;
+  const int64_t parts =
+      rows < depth && !out_rows
+          ? std::min(ceil_div<int64_t>(threads, std::max<int64_t>(rows / kRows, 1)), depth)
+          : 1;
   const int64_t run = kRows * std::clamp<int64_t>(rows / kRows / (4 * threads), 1, 16);
   const int64_t runs = ceil_div(rows, run);
   const bool has_sums = !out_rows && out.shape[0] > rows;

@@ -1,4 +1,4 @@
-// The products of a linear layer that has many rows and few features.
+// The products of a linear layer that has many rows.
 #pragma once
 
 #include "view.h"

@@ -93,10 +93,9 @@ struct Rows {
 
 // For each row r of one chunk: finish(r, channel, Σ_t term(t, left(r, t), right[t])).
 // It also calls `left` for up to seven rows past the last.
-template <class Left, class Term, class Finish>
-HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right, int64_t channel,
-                          auto chunk, Term term, Finish finish) {
-  using C = decltype(chunk);
+template <class Left, class C, class Term, class Finish>
+HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<typename C::T> right,
+                          int64_t channel, C, Term term, Finish finish) {
   constexpr int N = C::kWidth / C::kStep, R = N == 1 ? 8 : 4;
   for (int first = 0; first < rows; first += R) {
     C sums[R] = {};
@@ -104,7 +103,7 @@ HOPGT_INLINE void product(int rows, int64_t depth, Left left, Rows<float> right,
       const C b = C::load(right[t] + channel);
       HOPGT_UNROLL
       for (int r = 0; r < R; ++r) {
-        const float a = left(first + r, t);
+        const typename C::T a = left(first + r, t);
         HOPGT_UNROLL
         for (int i = 0; i < N; ++i) sums[r][i] += term(t, a, b[i]);
       }

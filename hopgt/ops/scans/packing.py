@@ -5,6 +5,9 @@ from torch import Tensor
 
 from hopgt.checks import Checks
 
+STEP_BLOCK, STEP_FIELDS = 256, 5
+"""Triton's table of steps has whole blocks of rows, and so whole chunks."""
+
 
 def count_sequences(checks: Checks, cu_seqlens: Tensor | None, batch: int) -> int:
     """Checks all but the values, so that it compiles."""

@@ -12,7 +12,13 @@ from hopgt import _native, reference
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.ops.backend import backend_for
 from hopgt.ops.registry import Differentiable, Tensors
-from hopgt.ops.scans.packing import checked_offsets, count_sequences, own_offsets
+from hopgt.ops.scans.packing import (
+    STEP_BLOCK,
+    STEP_FIELDS,
+    checked_offsets,
+    count_sequences,
+    own_offsets,
+)
 
 CHUNK = {"native": 32, "triton": 16}
 """Forward keeps a state every so many steps, and backward recomputes those in between."""
@@ -166,8 +172,11 @@ def _reference(a: _Arguments) -> Tensors:
     return y, last_state if a.keep_last else last_state[:0]
 
 
-def _new_outputs(a: _Arguments, training: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """`y`, the last states and the checkpoints. What is not wanted has no rows."""
+def _new_outputs(a: _Arguments, training: bool) -> Tensors:
+    """`y`, the last states, the checkpoints, and Triton's table of steps and copies of B and C.
+
+    What is not wanted has no rows.
+    """
     (batch, channels, length), states = a.u.shape, a.A.shape[1]
     sequences = batch if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
     # Never just one, or an exported program would hold only for lengths on one side of a chunk.
@@ -175,7 +184,14 @@ def _new_outputs(a: _Arguments, training: bool) -> tuple[Tensor, Tensor, Tensor]
     dtype = accumulation_dtype(a.u.dtype)
     last_state = a.u.new_empty((sequences if a.keep_last else 0, channels, states), dtype=dtype)
     checkpoints = a.u.new_empty((chunks if training else 0, states, channels), dtype=dtype)
-    return torch.empty_like(a.u), last_state, checkpoints
+    steps = (batch * length // STEP_BLOCK + 2) * STEP_BLOCK if a.backend == "triton" else 0
+    step_table = a.u.new_empty((steps, STEP_FIELDS), dtype=torch.int64)
+    groups = (
+        max(x.shape[1] if x.dim() == 4 else 1 for x in (a.B, a.C)) if a.backend == "triton" else 0
+    )
+    padded = 1 << max(int(states) - 1, 0).bit_length() if a.backend == "triton" else 0
+    coefficients = a.u.new_empty((2, groups * steps * padded), dtype=dtype)
+    return torch.empty_like(a.u), last_state, checkpoints, step_table, coefficients
 
 
 def _pass_through(state: Tensor | None, result: Tensor, u: Tensor, packed: bool) -> None:
@@ -186,17 +202,18 @@ def _pass_through(state: Tensor | None, result: Tensor, u: Tensor, packed: bool)
 
 def _forward(a: _Arguments, training: bool) -> Tensors:
     offsets = a.offsets()
-    y, last_state, checkpoints = _new_outputs(a, training)
-    checkpoints[-2:] = 0  # The kernels may not reach these.
+    outputs = y, last_state, checkpoints, *layout = _new_outputs(a, training)
+    if training and a.backend == "native":
+        checkpoints[-2:] = 0  # The kernels may not reach these, and torch's checks compare them.
     _pass_through(a.initial_state, last_state, y, offsets is not None)
     if y.numel():
         wanted = y, last_state if a.keep_last else None, checkpoints if training else None
         rest = offsets, a.softplus, a.reverse, *wanted
         if a.backend == "triton":
-            import_module(_TRITON).forward(_for_triton(a.inputs()), *rest)
+            import_module(_TRITON).forward(_for_triton(a.inputs()), *rest, *layout)
         else:
             _native.cpu.selective_scan_forward(a.inputs(), *rest, torch.get_num_threads())
-    return y, last_state, checkpoints
+    return outputs
 
 
 def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -209,7 +226,10 @@ def _backward(a: _Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[
     if grad_y.numel():
         rest = offsets, a.softplus, a.reverse, grad_y, grad_last, saved[0].contiguous()
         if a.backend == "triton":
-            import_module(_TRITON).backward(_for_triton(a.inputs()), *rest, _for_triton(grads))
+            layout = (x.contiguous() for x in saved[1:])
+            import_module(_TRITON).backward(
+                _for_triton(a.inputs()), *rest, *layout, _for_triton(grads)
+            )
         else:
             _native.cpu.selective_scan_backward(a.inputs(), *rest, grads, torch.get_num_threads())
     return grads
@@ -220,7 +240,7 @@ _operator = Differentiable(
     _Arguments,
     inputs=len(ScanTensors._fields),
     results=2,
-    saved=1,
+    saved=3,
     kernel=_forward,
     fake=_new_outputs,
     reference=_reference,
