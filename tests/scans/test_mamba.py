@@ -226,6 +226,14 @@ def test_compiles(backend, name):
         assert_all_close(actual, expected)
 
 
+@torch.no_grad()
+def test_a_decoding_step_refuses_a_parameter_of_another_size():
+    block = Mamba(8)
+    block.A_log = torch.nn.Parameter(block.A_log[:, :3])
+    with pytest.raises(ValueError, match=r"A_log to have shape \[16, 16\]"):
+        block.step(torch.ones(1, 1, 8), *block.allocate_inference_cache(1, 1))
+
+
 def test_bad_arguments():
     block, x = Mamba(8), torch.randn(1, 3, 8)
     params = SimpleNamespace(seqlen_offset=0, key_value_memory_dict={})

@@ -15,7 +15,7 @@ from hopgt.reference.decode_step import StepInputs
 
 
 def decode_step(inputs: StepInputs, lowest: float, highest: float) -> Tensors:
-    """See `hopgt.reference.decode_step`. Its caller checks the dtypes and the devices."""
+    """See `hopgt.reference.decode_step`."""
     backend = backend_for("ssd_scan", inputs.x.device)
     if backend == "reference":
         return reference.decode_step(inputs, lowest, highest)
@@ -40,13 +40,14 @@ class _Arguments(NamedTuple):
     backend: str
 
 
-def _check_shapes(a: _Arguments) -> None:
+def _check(a: _Arguments) -> None:
     """The kernels trust these, and a block's parameters and caches can be replaced."""
+    check = Checks("decode_step")
     (batch, channels), (_, inner, states), heads = a.x.shape, a.state.shape, a.A_log.shape[0]
     width, rank = a.conv_weight.shape[-1], 0 if a.dt_proj is None else a.dt_proj.shape[-1]
     groups, rest = (1, channels - inner) if a.dt is None else divmod(channels - inner, 2 * states)
     if rest or groups < 1 or not width or inner % heads or heads % groups:
-        raise ValueError(Checks("decode_step").message("state", "to suit the block", a.state.shape))
+        raise ValueError(check.message("state", "to suit the block", a.state.shape))
     shapes = (
         *((batch, count) for count in (channels, inner, heads)),
         *((batch, channels, width), (batch, inner, states), (channels, width), (channels,)),
@@ -58,11 +59,13 @@ def _check_shapes(a: _Arguments) -> None:
     for name, x, shape in zip(a._fields, inputs, shapes, strict=False):
         if x is not None and x.shape != shape:
             expected = f"to have shape {list(shape)}"
-            raise ValueError(Checks("decode_step").message(name, expected, list(x.shape)))
+            raise ValueError(check.message(name, expected, list(x.shape)))
+        if x is not None:
+            check.device(name, x.device)
 
 
 def _step(a: _Arguments) -> Tensors:
-    _check_shapes(a)
+    _check(a)
     dtype = accumulation_dtype(a.x.dtype) if a.backend == "native" else None
     inputs: Any = list(a[: len(StepInputs._fields)])
     for i, x in enumerate(inputs):
