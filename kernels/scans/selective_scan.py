@@ -88,11 +88,11 @@ def backward(
 ) -> None:
     plan = _Plan(inputs, cu_seqlens, softplus, step_table, coefficients)
     upstream = strided(grad_y), strided(grad_last_state)
-    if plan.may_split_sequences:
-        plan.launch(carry_back, *upstream)
-        plan.chain(backward=True)
     parts = [None if grad is None or grad.dim() == 3 else plan.new_parts(grad) for grad in grads]
     outputs = [strided(x) if part is None else part for x, part in zip(grads, parts, strict=True)]
+    plan.launch(carry_back, *upstream, _Tensors(*outputs))
+    if plan.may_split_sequences:
+        plan.chain(backward=True)
     plan.launch(differentiate, *upstream, checkpoints, _Tensors(*outputs))
     summed = [
         (x, part)

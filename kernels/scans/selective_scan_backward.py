@@ -54,10 +54,22 @@ def carry_back(
     S: tl.constexpr,
     grad_y: Strided,
     grad_last_state: Strided,
+    grads: "ScanTensors",
 ) -> None:
-    """Finds the `g` that each span hands back if it is handed zero."""
+    """Finds the `g` that each span hands back if it is handed zero. Whole rows hand back none.
+
+    It also clears the parts that `differentiate` adds to, which has no registers to spare for that.
+    """
     real: tl.constexpr = carries.dtype.element_ty
     program = find_program(chunks, span_chunks, S)
+    part = program.span * S.states * S.channels
+    for first in range(0, S.states, S.block_states):
+        at = find_states(first, program, S)
+        tl.store(grads.A + part + at.offset, 0, at.inside)
+        if S.constant_b:
+            tl.store(grads.B + part + at.offset, 0, at.inside)
+        if S.constant_c:
+            tl.store(grads.C + part + at.offset, 0, at.inside)
     entry = find_step(step_table, program.first_chunk * STEPS)
     if entry.before == 0:
         return
@@ -111,14 +123,6 @@ def differentiate(
     part = program.span * S.states * S.channels
     d_skip = tl.full([1, S.block_channels], 0, real)
     d_bias = d_skip
-    for first in range(0, S.states, S.block_states):
-        at = find_states(first, program, S)
-        tl.store(grads.A + part + at.offset, 0, at.inside)
-        if S.constant_b:
-            tl.store(grads.B + part + at.offset, 0, at.inside)
-        if S.constant_c:
-            tl.store(grads.C + part + at.offset, 0, at.inside)
-    tl.debug_barrier()
 
     for done in range(program.end_chunk - program.first_chunk):
         index = program.end_chunk - 1 - done
@@ -240,7 +244,7 @@ def _finish_chunk(
         d_out *= z * sigmoid(z)
     tl.debug_barrier()  # Keeps the compiler from loading everything at once, which spills.
     chunk = find_chunk(step_table, index, program)
-    size, slope = step_sizes(inputs, chunk, program, S, real)
+    size, slope = step_sizes(inputs, chunk, program, S, real, FOR_DECAY=False)
     d_delta, d_u = tl.where(chunk.inside, (d_size + d_drive * u) * slope, 0), d_drive * size
     store_tile(grads.delta, chunk, d_delta)
     if inputs.D is not None:

@@ -159,23 +159,29 @@ def restart(
 
 @triton.jit
 def step_sizes(
-    inputs: "ScanTensors", chunk: Chunk, program: Program, S: tl.constexpr, REAL: tl.constexpr
+    inputs: "ScanTensors",
+    chunk: Chunk,
+    program: Program,
+    S: tl.constexpr,
+    REAL: tl.constexpr,
+    FOR_DECAY: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Δ, and its slope in `delta`."""
+    """Δ, and its slope in `delta`. Only a decay needs the last digits, which take registers."""
     size, slope = load_tile(inputs.delta, chunk, REAL), tl.full([], 1, REAL)
     if inputs.delta_bias is not None:
         size += load_column(inputs.delta_bias, program, REAL)
     if S.softplus:
-        size, slope = softplus(size)
+        size, slope = softplus(size, FOR_DECAY)
     return size, slope
 
 
 @triton.jit
-def softplus(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def softplus(x: tl.tensor, FOR_DECAY: tl.constexpr = True) -> tuple[tl.tensor, tl.tensor]:
     """And its slope."""
-    power = _exp(-tl.abs(x))
+    power = _exp(-tl.abs(x)) if FOR_DECAY else tl.exp(-tl.abs(x))
     soft = tl.where(x > 0, x, 0) + _log1p(power)
-    return tl.where(x > 20, x, soft), tl.where(x > 20, 1, tl.where(x > 0, 1, power) / (1 + power))
+    slope = tl.where(x > 20, 1, tl.where(x > 0, 1, power) / (1 + power))
+    return tl.where(x > 20, x, soft), slope
 
 
 @triton.jit

@@ -59,10 +59,10 @@ def test_nan_stays_in_its_sequence_across_spans(device):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it patches the interpreter")
 @pytest.mark.parametrize(
-    ("batch", "length", "launches"), [(2, 999, 8), (512, 48, 4), (1100, 40, 4)]
+    ("batch", "length", "launches"), [(2, 999, 8), (512, 48, 5), (1100, 40, 5)]
 )
 def test_launches(device, batch, length, launches):
-    """Where the rows fill the chip, two of the four are sweeps. Elsewhere four of the eight."""
+    """Where the rows fill the chip, two of the five are sweeps. Elsewhere four of the eight."""
     arguments = scan_inputs(batch, 64, length, 4, **MAMBA)
     leaves = [x.requires_grad_() for x in arguments.values() if is_float(x)]
     with device_work() as counts:

@@ -224,13 +224,16 @@ def test_compiles_and_fits(name, architecture):
 
 @pytest.mark.slow
 def test_a_new_graph_size_compiles_nothing():
-    """Triton would compile apart for integers that are 1, multiples of 16, and the rest."""
+    """Triton would compile apart for integers that are 1, multiples of 16, and the rest.
+
+    A graph with few pairs only leaves out the kernels that merge pieces.
+    """
 
     def keys(*call):
-        return {kernel.key for kernel in compile_launches(90, *call)}
+        return {(kernel.name, kernel.key) for kernel in compile_launches(90, *call)}
 
     hops, edges = MAIN["1 x 64, tables and dropout"], MAIN["edge types"]
     for sizes in (1024, 16, 15, 16), (33, 1, 2, 1), (3001, 200, 4, 5):
-        assert keys(*hops, *sizes) == keys(*hops)
+        assert keys(*hops, *sizes) <= keys(*hops, 150, 99)
     for sizes in (1, 1, 1), (16, 32, 512), (301, 7, 4097):
-        assert keys(*edges, sizes) == keys(*edges)
+        assert keys(*edges, sizes) <= keys(*edges, (11, 17, 601))
