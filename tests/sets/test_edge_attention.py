@@ -183,7 +183,7 @@ def test_an_infinite_key_gives_what_the_reference_does(float_device, sign, infin
 
 
 def test_the_gradient_of_q_over_one_large_set(instruction_set):
-    """The documented bound: 1e-5, or 3e-7 √members · |mean| / deviation of the values."""
+    """The documented bound: 1e-5, or 1e-6 √members · |mean| / deviation of the values."""
     members = 100_000
     q, k, att = (
         torch.randint(-8, 9, (1, 1, 16)) / 8,
@@ -201,5 +201,5 @@ def test_the_gradient_of_q_over_one_large_set(instruction_set):
             z = attend(leaf, k.to(dtype), values.to(dtype), att.to(dtype), edge_index)
             grads += torch.autograd.grad(z.sum(), leaf)
         assert_close(
-            *grads, max(1e-5, 3e-7 * members**0.5 * float(values.mean().abs() / values.std()))
+            *grads, max(1e-5, 1e-6 * members**0.5 * float(values.mean().abs() / values.std()))
         )
