@@ -26,7 +26,9 @@ from tests.support import real_graph
 
 PRODUCT, PADDED, FAISS = "product + top-k", "padded product + top-k", "faiss"
 SKLEARN, SKLEARN_CSR, TREE = "scikit-learn", "scikit-learn on CSR", "SciPy cKDTree"
+PYKDTREE = "pykdtree"
 DENSE = (PRODUCT, FAISS)
+INDEXED = "DBLP", "words", "surface"  # An index skips most of their pairs.
 CHECKED_QUERIES = 12
 
 DISTRIBUTIONS = {
@@ -40,6 +42,7 @@ DISTRIBUTIONS = {
     "bits": lambda n, d: torch.randint(2, [n, d]).float(),
     "words": lambda n, d: (torch.rand(n, d) < 0.02).float(),
     "DBLP": lambda n, d: read_tables(real_graph("dblp"))["paper"].x,
+    "surface": lambda n, d: (2 * torch.rand(n, 3) @ torch.randn(3, d) + torch.randn(d)).sin(),
 }
 
 
@@ -60,7 +63,7 @@ class Case(cases.Case):
 LARGE = Case(points=20_000, width=128, peers=(*DENSE, SKLEARN))
 RAGGED = Case(graphs=(512, 20, 400), peers=(FAISS, PADDED))
 PAPERS = Case(distribution="DBLP", peers=(SKLEARN_CSR,))
-CLOUD = Case(points=100_000, width=3, peers=(TREE,))
+CLOUD = Case(points=100_000, width=3, peers=(TREE, PYKDTREE))
 TINY = Case(points=30, width=8, k=4, peers=(PRODUCT, FAISS, TREE))
 CASES = {
     "20,000 × 128": replace(LARGE, headline=True),
@@ -68,6 +71,9 @@ CASES = {
     "512 graphs of 20 to 400 × 64": replace(RAGGED, headline=True),
     "DBLP's papers, 14,328 × 4,231 words": replace(PAPERS, headline=True),
     "100,000 × 3": replace(CLOUD, headline=True),
+    "200,000 on a 3-D surface × 16": replace(
+        CLOUD, distribution="surface", points=200_000, width=16
+    ),
     "base: 6,000 × 64, k = 16": Case(peers=LARGE.peers),
     "tiny: 30 × 8, k = 4": TINY,
     "tiny: 5 queries in 100 × 8": replace(TINY, points=100, queries=5),
@@ -197,6 +203,11 @@ def with_scipy(x, y, sizes, k):
     return lambda: cKDTree(x, balanced_tree=False).query(y, k, workers=workers)[1]
 
 
+def with_pykdtree(x, y, sizes, k):
+    tree, x, y = pytest.importorskip("pykdtree.kdtree").KDTree, x.numpy(), y.numpy()
+    return lambda: tree(x).query(y, k)[1].astype(np.int64)
+
+
 def with_flashlib(x, y, sizes, k):
     flash_knn = pytest.importorskip("flashlib").flash_knn
     return lambda: flash_knn(y, x, k)[1]
@@ -209,6 +220,7 @@ PEERS = {
     SKLEARN: with_scikit_learn,
     SKLEARN_CSR: lambda *search: with_scikit_learn(*search, scipy.sparse.csr_matrix),
     TREE: with_scipy,
+    PYKDTREE: with_pykdtree,
     "flashlib": with_flashlib,
 }
 
@@ -232,7 +244,7 @@ def work(case):
     """One product for each pair that needs one, and a pass over the inputs and the edges."""
     x, y, sizes, _ = problem(case)
     nbytes = x.nbytes + (0 if y is x else y.nbytes) + 16 * case.k * len(y)
-    if case.width <= 3 or case.distribution in ("DBLP", "words"):  # An index skips most pairs.
+    if case.width <= 3 or case.distribution in INDEXED:
         return Work(nbytes)
     pairs = sum(size**2 for size in sizes) or len(x) * len(y)
     return Work(nbytes, tensor_flops=pairs * x.shape[1] * (1 if y is x else 2))

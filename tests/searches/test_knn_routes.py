@@ -311,3 +311,14 @@ def test_a_row_past_element_2_to_the_31(instruction_set):
     storage = torch.from_numpy(np.zeros(2**31 + 2**27, dtype="float32"))
     x = storage.as_strided((33, 8), (2**26 + 2**20, 1)).copy_(torch.randn(33, 8))
     assert torch.equal(hopgt.knn_graph(x, 3), hopgt.reference.knn_graph(x.contiguous(), 3))
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize(("dimensions", "width"), [(2, 10), (2, 32), (14, 14)])
+def test_the_points_decide_whether_the_tree_is_taken(threads, routes, dimensions, width, cosine):
+    x = torch.randn(9000, dimensions) @ torch.linalg.qr(torch.randn(width, dimensions)).Q.T + 1
+    x[::7] = x[1::7]
+    queries = torch.randperm(9000)[:24]
+    expected = hopgt.reference.knn(x, x[queries], 7, cosine=cosine)[1].view(-1, 7)
+    assert_sample_is_exact(x, queries, expected, cosine)
+    assert ("tree" in routes()) == (dimensions == 2)

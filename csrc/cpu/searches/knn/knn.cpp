@@ -36,11 +36,6 @@ void search_directly(const Graph& graph, Team team) {
   }
 }
 
-bool suits_tree(const Graph& graph) {
-  const int64_t width = graph.problem.width;
-  return width <= kWidestInTree && graph.queries >= 512 && graph.points >= 256 << width;
-}
-
 bool has_few_queries(const Problem& problem, Segment segment) {
   return suits_few_queries(problem, segment) &&
          !suits_few_points(problem, segment, problem.most_neighbors(segment));
@@ -62,9 +57,8 @@ void search_graph(const Problem& problem, Segment segment, Team team) {
   } else if (graph.points <= 24 || graph.queries <= 3 || !problem.can_filter()) {
     log_route("direct");
     search_directly(graph, team);
-  } else if (suits_tree(graph)) {
+  } else if (try_search_tree(graph, team)) {
     log_route("tree");
-    search_tree(graph, team);
   } else {
     search_filtered(graph, team);
   }

@@ -20,9 +20,8 @@ bool search_few_points(const Graph& graph, Team team);
 bool suits_few_queries(const Problem& problem, Segment segment);
 bool search_few_queries(const Problem& problem, Segment segment, Team team);
 
-// A k-d tree, for distances that cannot overflow.
-constexpr int kWidestInTree = 12;
-void search_tree(const Graph& graph, Team team);
+// A k-d tree, for distances that cannot overflow. It declines points that it would not prune.
+bool try_search_tree(const Graph& graph, Team team);
 
 // An inverted index over all graphs. It declines dense features that it would not speed up.
 bool try_search_sparse(const Problem& problem, Team team);

@@ -1,6 +1,6 @@
-// The route for few dimensions: a k-d tree whose nodes have eight children, tested at once.
-// A box's distance is rounded in the same steps as a point's, and rounding keeps order, so it never
-// exceeds that of a point inside. The cosine distance is half the squared one between unit
+// The route for points near few dimensions: a k-d tree whose nodes have eight children, tested at
+// once. A box's distance is rounded in the same steps as a point's, and rounding keeps order, so it
+// never exceeds that of a point inside. The cosine distance is half the squared one between unit
 // vectors, up to rounding: there the tree only picks the points to measure.
 #include "cpu/parallel.h"
 #include "cpu/searches/knn/preprocess.h"
@@ -9,7 +9,7 @@
 namespace hopgt::knn {
 namespace {
 
-constexpr int64_t kLeaf = 32, kFanOut = 8;
+constexpr int64_t kLeaf = 32, kFanOut = 8, kWidestInTree = 32;
 constexpr double kFar = kInfinity<double>;
 
 // A point and, in the place of its distance, the coordinate that it is being sorted by.
@@ -51,8 +51,8 @@ class Tree {
   Tree(const Graph& graph, std::span<const int32_t> points, int threads)
       : graph_(graph), width_(graph.problem.width) {
     const auto positions = allocate<double>(graph.points * width_);
-    for_each_index(graph.points, threads, [&](int64_t point) {
-      graph.position(Side::kPoints, point, &positions[point * width_]);
+    for_each_index(points.size(), threads, [&](int64_t i) {
+      graph.position(Side::kPoints, points[i], &positions[points[i] * width_]);
     });
     sort_points(points, positions.get(), threads);
     build_levels(points.size());
@@ -60,10 +60,11 @@ class Tree {
 
   int64_t point_at(int64_t place) const { return order_[place]; }
 
-  void search(int64_t query, Nearest& nearest) const {
+  // Gives the number of leaves that it read.
+  int64_t search(int64_t query, Nearest& nearest) const {
     double position[kWidestInTree];
     graph_.position(Side::kQueries, query, position);
-    visit(static_cast<int>(levels_.size()) - 1, 0, position, query, nearest);
+    return visit(static_cast<int>(levels_.size()) - 1, 0, position, query, nearest);
   }
 
  private:
@@ -183,8 +184,8 @@ class Tree {
   }
 
   // Searches the children of `parent`, which are boxes of `level`, nearest first.
-  void visit(int level, int64_t parent, const double* position, int64_t query,
-             Nearest& nearest) const {
+  int64_t visit(int level, int64_t parent, const double* position, int64_t query,
+                Nearest& nearest) const {
     constexpr int kVectors = kFanOut / kDoubles;
     const Level& boxes = levels_[level];
     Doubles sums[kVectors] = {};
@@ -197,11 +198,11 @@ class Tree {
         sums[v] += unfused_product(gap, gap);
       }
     }
-    while (true) {
+    for (int64_t leaves = 0;;) {
       Doubles lowest = sums[0];
       for (int v = 1; v < kVectors; ++v) lowest = simd::min(lowest, sums[v]);
       const double squared = reduce_min(lowest), distance = at_least(squared);
-      if (distance > nearest.bound().distance || distance == kFar) return;
+      if (distance > nearest.bound().distance || distance == kFar) return leaves;
       unsigned closest = 0;
       for (int v = 0; v < kVectors; ++v) {
         closest |= at_most(sums[v], splat<Doubles>(squared)) << v * kDoubles;
@@ -214,8 +215,9 @@ class Tree {
       if (nearest.bound() < Neighbor{distance, boxes.first_points[box]}) continue;
       if (level == 0) {
         scan_leaf(box, position, query, nearest);
+        ++leaves;
       } else {
-        visit(level - 1, box, position, query, nearest);
+        leaves += visit(level - 1, box, position, query, nearest);
       }
     }
   }
@@ -245,14 +247,39 @@ void prefetch_edges(const Graph& graph, int64_t query) {
   }
 }
 
+// Whether a sample of the queries costs less in the tree than in the filter. Both are in cycles.
+bool prunes_enough(const Graph& graph, const Tree& tree, Nearest& nearest) {
+  constexpr int64_t kSamples = 48;
+  const double width = graph.problem.width, of_leaf = 60 + 7 * width;
+  double budget = kSamples * (1000 + graph.points * (width + 16) / 100);
+  for (int64_t sample = 0; sample < kSamples && budget > 0; ++sample) {
+    const int64_t query = (2 * sample + 1) * graph.queries / (2 * kSamples);
+    nearest.reset(std::clamp<int64_t>(graph.count(query), 1, 256));
+    budget -= of_leaf * tree.search(query, nearest);
+  }
+  return budget > 0;
+}
+
 }  // namespace
 
-void search_tree(const Graph& graph, Team team) {
+bool try_search_tree(const Graph& graph, Team team) {
   constexpr int64_t kQueries = 128;
+  const int64_t width = graph.problem.width;
+  if (width > kWidestInTree || graph.queries < 512) return false;
+  // So many points are dense enough whatever they are. Otherwise only a tree can tell, and enough
+  // queries must make that trial cheap beside the filter.
+  const bool is_sure = graph.points >= int64_t{256} << width;
+  if (!is_sure && (graph.queries < 8192 || graph.points < 4096)) return false;
+  if (!is_sure) {  // A tree of all points reads no fewer leaves than one of some.
+    std::vector<int32_t> some = all_rows(graph.points / 8);
+    for (int32_t& point : some) point *= 8;
+    if (!prunes_enough(graph, Tree(graph, some, team.size()), team[0])) return false;
+  }
   std::vector<int32_t> points = all_rows(graph.points);
   // Boxes prune ties by index, but only where their distances are exact.
   if (graph.problem.cosine) drop_surplus_duplicates(graph, points);
   const Tree tree(graph, points, team.size());
+  if (!is_sure && !prunes_enough(graph, tree, team[0])) return false;
   // In the tree's order, successive queries read the same leaves.
   const bool in_tree_order = graph.problem.is_self && std::ssize(points) == graph.points;
   parallel_for(ceil_div(graph.queries, kQueries), team.size(), [&](int64_t task, int thread) {
@@ -266,6 +293,7 @@ void search_tree(const Graph& graph, Team team) {
       graph.write(query, team[thread]);
     }
   });
+  return true;
 }
 
 }  // namespace hopgt::knn
