@@ -84,7 +84,9 @@ def triton_device(monkeypatch):
     """Runs a test on the Triton kernels: on a GPU, or else in the interpreter. Gives the device."""
     pytest.importorskip("triton")
     if not torch.cuda.is_available():
-        import_module("tests.triton_interpreter").speed_up(monkeypatch)
+        interpreter = import_module("tests.triton_interpreter")
+        interpreter.speed_up(monkeypatch)
+        interpreter.fuse_fma(monkeypatch)
     with hopgt.use_backend("triton"):
         yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 import torch
+import triton
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
@@ -28,6 +29,17 @@ def speed_up(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
     unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)  # Only for `debug`.
     monkeypatch.setattr(builder, "options", unchecked)
+
+
+def fuse_fma(monkeypatch):
+    """As a GPU does. Triton 3.6's interpreter rounds the product first."""
+
+    def fma(x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    if triton.__version__.startswith("3.6."):
+        monkeypatch.setattr(interpreter.interpreter_builder, "create_fma", fma)
 
 
 def watch_memory(monkeypatch):
