@@ -119,8 +119,8 @@ class StateSpaceBlock(nn.Module):
         if states is not None and cu_seqlens is None and is_decoding(projected, self.conv1d):
             mixed = self._decode(projected, states)
         y, new_states = mixed or self._mix(projected, states, cu_seqlens=cu_seqlens, **order)
-        for state, new in zip(states or (), new_states, strict=False):
-            state.copy_(new.detach())
+        for index, state in enumerate(states or ()):
+            state.copy_(new_states[index].detach())
         return project(self.out_proj, y)
 
     def _convolve(

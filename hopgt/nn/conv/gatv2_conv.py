@@ -60,8 +60,8 @@ class GATv2Conv(pyg.GATv2Conv):
         of_target = [
             part for part in (None if is_shared else self.lin_r, self.res) if part is not None
         ]
-        k, *rest = fused.project_sides(x_source, [self.lin_l], x_target, of_target, att.dtype)
-        k = k.unflatten(1, heads)
+        rest = fused.project_sides(x_source, [self.lin_l], x_target, of_target, att.dtype)
+        k = rest.pop(0).unflatten(1, heads)
         attend = partial(
             edge_attention,
             k if is_shared else rest.pop(0).unflatten(1, heads),

@@ -56,7 +56,9 @@ class HGTConv(pyg.HGTConv):
             if out.size(1) == (own := x_dict[name]).size(1):
                 share = self.skip[name].sigmoid()
                 dtype = torch.promote_types(torch.promote_types(own.dtype, out.dtype), share.dtype)
-                out_dict[name] = own.to_dense().to(dtype).lerp(out.to(dtype), share.to(dtype))
+                # Compiled by torch 2.8, `to_dense` of a dense tensor loses its gradient.
+                own = own if own.layout is torch.strided else own.to_dense()
+                out_dict[name] = own.to(dtype).lerp(out.to(dtype), share.to(dtype))
         return out_dict
 
     def _project(self, x_dict: dict[str, Tensor], relations: list[Relation]) -> list[Tensor]:
@@ -81,7 +83,8 @@ class HGTConv(pyg.HGTConv):
                     (matrix @ w, matrix @ b)
                     for matrix, (w, b) in zip(maps, [k, v] * len(own), strict=True)
                 ]
-                query, *mapped = fused.project(x, [q, *folded], dtype)
+                mapped = fused.project(x, [q, *folded], dtype)
+                query = mapped.pop(0)
             else:
                 kqv = fused.project(x, [linear], dtype)[0] if called is None else called[name]
                 key, query, value = kqv.chunk(3, 1)

@@ -61,8 +61,9 @@ def _zeros(a: _Arguments) -> Tensor:
 
 
 def _reference(a: _Arguments) -> Tensors:
-    nothing = a.x[:0, :1] * a.weight[:0, :, 0].flatten(1)
-    products = torch.cat([nothing, *(_product(a.x[rows], a.weight[run]) for run, rows in a.runs())])
+    # Torch 2.8 has no `tolist` under the derivatives of `torch.func`.
+    runs = a.x.split([int(size) for size in a.bounds.diff()])
+    products = torch.cat([_product(x, weight) for x, weight in zip(runs, a.weight, strict=True)])
     zeros = _zeros(a)
     return [zeros.index_add(0, a.owners, products.to(zeros.dtype))]
 
