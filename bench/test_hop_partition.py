@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
+import pytest
 import torch
 from torch_geometric.data import Data
 
@@ -13,6 +14,7 @@ from bench.floor import Work
 
 SCIPY, GRAPHBLAS, DENSE, MASKS = "SciPy", "graphblas", "dense product", "edge masks"
 SPARSE_DENSE, SPARSE_SPARSE, TENSOR_CORES = "sparse × dense", "sparse × sparse", "tensor cores"
+IGRAPH = "igraph, counting only"
 PEERS = {
     SCIPY: partition_peers.scipy_product,
     GRAPHBLAS: partition_peers.graphblas_product,
@@ -28,7 +30,7 @@ PEERS = {
 class Case(cases.Case):
     """The peers neither sample nor keep types, so they do less where hopgt does."""
 
-    peers: tuple[str, ...] = (GRAPHBLAS, SCIPY)
+    peers: tuple[str, ...] = (IGRAPH, GRAPHBLAS, SCIPY)
     graph: str = "random"
     targets: int | None = None
     hops: int = 3
@@ -44,7 +46,7 @@ def on_a_gpu(*peers, **axes):
 
 
 CASES = {
-    "DBLP, 4 hops": Case(graph="dblp", hops=4, peers=(GRAPHBLAS,), headline=True),
+    "DBLP, 4 hops": Case(graph="dblp", hops=4, peers=(IGRAPH, GRAPHBLAS), headline=True),
     "300 × 300 grid, 5 hops": Case(graph="grid", hops=5, headline=True),
     "4,096 molecules, 5 hops": Case(graph="4,096 molecules", hops=5, headline=True),
     "Freebase, 4 hops": Case(graph="freebase", hops=4),
@@ -130,6 +132,11 @@ def as_transform(partition):
 def test_partition(case, contender, measure):
     edge_index, num_nodes, targets, num_hops = arguments = problem(case, case.device)
     exact, peer = expected(case), PEERS.get(contender)
+    if contender == IGRAPH:  # It is given its graph for free.
+        graph = pytest.importorskip("igraph").Graph(num_nodes, edge_index.T.numpy(), directed=True)
+        sizes = measure(partial(graph.neighborhood_size, targets.tolist(), num_hops, "in"))
+        assert sizes == exact.counts.sum(1).tolist()
+        return
     run = partial(peer, *arguments) if peer else with_hopgt(case, *arguments)
     if case.transform:
         transform = hopgt.transforms.AddHops(num_hops)

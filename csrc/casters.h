@@ -7,6 +7,7 @@
 #include <string>
 #include <tuple>
 
+#include "fps.h"
 #include "knn.h"
 #include "sets.h"
 
@@ -84,7 +85,8 @@ struct pybind11::detail::type_caster<hopgt::View> {
 
 HOPGT_RECORD(InEdges, hopgt::View, hopgt::View, hopgt::View);
 HOPGT_RECORD(Sets, hopgt::View, hopgt::View, hopgt::View, hopgt::View);
+HOPGT_RECORD(FarthestPoints, hopgt::View, hopgt::View, hopgt::View);
 HOPGT_RECORD(knn::Features, hopgt::View, hopgt::View, hopgt::View);
 HOPGT_RECORD(knn::Problem, hopgt::knn::Features, hopgt::knn::Features, int64_t, double, bool, bool,
              bool, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View, hopgt::View,
-             hopgt::View, hopgt::View);
+             hopgt::View, hopgt::View, hopgt::View, double);

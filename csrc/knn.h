@@ -1,6 +1,7 @@
 // What the CPU and CUDA searches share: the arguments, the exact distance and the filter's bound.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "view.h"
@@ -33,8 +34,18 @@ struct Problem {
   View counts;        // [queries]: how many neighbours to find, at most as many as there are.
   View starts;        // [queries]: where they go in the outputs.
   View x_ids, y_ids;  // The rows' numbers before sorting, or None.
-  View out_queries, out_neighbors;
+  View out_queries;   // Or None.
+  View out_neighbors;
   View out_distances;  // In the features' dtype, or None.
+  // A radius search keeps the neighbours whose squared distance is below `reach`, and writes their
+  // number for each query to `out_found`. Otherwise these are None and infinite.
+  View out_found;
+  double reach;
+
+  HOPGT_SHARED bool needs_distances() const { return out_distances || out_found; }
+
+  // Every neighbour ranks before a point with this index at the distance `reach`.
+  HOPGT_SHARED int32_t index_at_reach() const { return out_found ? -1 : INT32_MAX; }
 
   HOPGT_SHARED Segment segment(int64_t index) const {
     const int64_t* row = segments.at<int64_t>(index);
@@ -61,6 +72,8 @@ struct Problem {
   double filter_scale() const {
     return cosine ? 1 : std::ldexp(1.0, 46 - std::ilogb(std::fmax(magnitude, 0x1p-354)));
   }
+
+  double scaled_reach() const { return reach * filter_scale() * filter_scale(); }
 
   // `distance` is the one that ranks: squared, unless it is the cosine distance.
   HOPGT_SHARED void write_distance(int64_t edge, double distance) const {
@@ -122,7 +135,7 @@ HOPGT_SHARED double typical_value(ValueOfSample value) {
 }
 
 // The filter rounds each row (normalised for the cosine, centred, scaled) to a unit times integers
-// of this norm. They fit int16, and their dot products int32.
+// of this norm. They fit int16, and their dot products int32. A GPU rounds to float16 instead.
 constexpr double kIntegerNorm = 32000;
 constexpr float kNegligible = 0x1p-40f;  // Shorter rows become zero, so that nothing underflows.
 
@@ -132,19 +145,21 @@ HOPGT_SHARED float integer_unit(double squared_norm) {
 }
 
 // A zero vector is at cosine distance 1 from all others: a unit vector on an axis of its own.
-HOPGT_SHARED float rounded_squared_norm(double unit, int integer_sum, bool has_own_axis) {
-  return static_cast<float>(unit * unit * integer_sum + has_own_axis);
+HOPGT_SHARED float rounded_squared_norm(double unit, double sum, bool has_own_axis) {
+  return static_cast<float>(unit * unit * sum + has_own_axis);
 }
 
 // How far the filter's estimates can misorder points. docs/knn.md derives the formula.
 class Margin {
  public:
-  explicit Margin(const Problem& problem) {
-    const double width = problem.can_filter() ? problem.width : 0;
-    const double integer_error = 0.501 * std::sqrt(width);
-    rounding_ = static_cast<float>(integer_error / (kIntegerNorm - integer_error));
-    floor_ = 4 * kNegligible + (problem.cosine ? std::sqrt(0x1p-47 * (width + 8)) : 0);
-    growth_ = (1 + 0x1p-16f) / ((1 - rounding_) * (1 - rounding_));
+  static Margin for_int16(const Problem& problem) {
+    const double error = 0.501 * std::sqrt(problem.width);
+    return {problem, error / (kIntegerNorm - error), 0};
+  }
+
+  // Tensor cores truncate their sums. This allows each term twice the error that they make.
+  static Margin for_float16(const Problem& problem) {
+    return {problem, 1.001 * 0x1p-11, 0x1p-23 * problem.width};
   }
 
   // For estimates whose errors, together, are at most a factor and a term.
@@ -153,14 +168,29 @@ class Margin {
   // No point whose estimate is above the result ranks before one whose estimate is at most
   // `estimate`. `norm` is that of the rounded query.
   HOPGT_SHARED float widen(float estimate, float norm) const {
-    const float noise = 19 * 0x1p-24f * norm * norm;
+    const float noise = noise_ * norm * norm;
     const float distance = sqrtf((estimate > 0 ? estimate : 0) + noise);
     const float reach = distance + rounding_ * (distance + 4 * norm) + floor_;
     return (reach * reach + noise) * growth_ + slack_;
   }
 
+  // No point whose estimate is above the result is within `reach`, which is in the same units.
+  HOPGT_SHARED float first_threshold(double reach, float norm) const {
+    return reach < 0x1p124 ? fminf(widen(static_cast<float>(reach), norm), FLT_MAX) : FLT_MAX;
+  }
+
  private:
-  float rounding_ = 0, floor_ = 0, growth_, slack_ = 0;
+  // A row moves by `rounding` of its norm. Inexact dot products move an estimate by `summing` of
+  // the two rows' summed norms, squared.
+  Margin(const Problem& problem, double rounding, double summing)
+      : rounding_(rounding),
+        noise_(19 * 0x1p-24 + 4.5 * summing),
+        floor_(4 * kNegligible + (problem.cosine ? std::sqrt(0x1p-47 * (problem.width + 8)) : 0)),
+        growth_((1 + 0x1p-16) * (1 + 9 * summing) / (1 - 9 * summing) / std::pow(1 - rounding, 2)) {
+    if (!problem.can_filter() || 9 * summing > 0.5) growth_ = INFINITY;
+  }
+
+  float rounding_ = 0, noise_ = 0, floor_ = 0, growth_, slack_ = 0;
 };
 
 }  // namespace hopgt::knn

@@ -13,7 +13,15 @@ import hopgt
 
 # These give the host a value, or a size that depends on values.
 _WAITS = {"_local_scalar_dense", "nonzero", "_unique2", "bincount", "equal", "masked_select"}
-_FREE = {"empty", "new_empty", "empty_like", "empty_strided", "detach", "_unsafe_view"}
+_FREE = {
+    "empty",
+    "new_empty",
+    "empty_like",
+    "empty_strided",
+    "detach",
+    "_unsafe_view",
+    "promote_types",
+}
 _ATOMIC = {"index_add", "scatter_add"}
 _KERNEL = torch.DispatchKey.CompositeExplicitAutograd
 

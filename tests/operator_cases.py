@@ -126,6 +126,30 @@ def knn_graph():
     return {"x": _points(rows, size(65)), **options, **_search(rows)}
 
 
+def _within(width):
+    return {"r": width**0.5 * random.choice([0.1, 1.3]), "max_num_neighbors": size(129)}
+
+
+def radius():
+    x, y, batch_x, batch_y = map(knn().get, ("x", "y", "batch_x", "batch_y"))
+    return {"x": x, "y": y, "batch_x": batch_x, "batch_y": batch_y, **_within(x.size(1))}
+
+
+def radius_graph():
+    graph = {key: x for key, x in knn_graph().items() if key in ("x", "batch", "loop", "flow")}
+    return graph | _within(graph["x"].size(1))
+
+
+def fps():
+    rows, ratio = size(330), random.choice([0.01, 0.3, 1])
+    return {
+        "x": _points(rows, size(9)),
+        "batch": _batch(rows),
+        "ratio": ratio,
+        "random_start": False,
+    }
+
+
 def _lengths():
     return [size(65), 0, size(33)] if coin() else None
 
@@ -163,7 +187,8 @@ def causal_conv():
 
 _SETS = hop_attention, edge_attention, dot_attention, gat_attention, aggregate
 DIFFERENTIABLE = {case.__name__: case for case in (*_SETS, selective_scan, ssd_scan, causal_conv)}
-SEARCHES = {case.__name__: case for case in (hop_partition, knn, knn_graph)}
+_SEARCHES = hop_partition, knn, knn_graph, radius, radius_graph, fps
+SEARCHES = {case.__name__: case for case in _SEARCHES}
 CASES = DIFFERENTIABLE | SEARCHES
 
 

@@ -9,6 +9,7 @@
 #include "cpu/scans/decode_step/decode_step.h"
 #include "cpu/scans/selective_scan/selective_scan.h"
 #include "cpu/scans/ssd_scan/ssd_scan.h"
+#include "cpu/searches/fps/fps.h"
 #include "cpu/searches/hop_partition/hop_partition.h"
 #include "cpu/searches/knn/knn.h"
 #include "cpu/sets/group_edges/group_edges.h"
@@ -60,6 +61,8 @@ void bind(py::module_& module) {
   def_kernel(module, "fill_hops", &fill_hops);
   def_kernel(module, "fill_relations", &fill_relations);
   def_kernel(module, "knn", &knn::search);
+  def_kernel(module, "join_lists", &knn::join_lists);
+  def_kernel(module, "fps", &fps);
   module.attr("KNN_MOST_ROWS") = knn::kMostRows;
   def_kernel(module, "selective_scan_forward", &selective_scan_forward);
   def_kernel(module, "selective_scan_backward", &selective_scan_backward);

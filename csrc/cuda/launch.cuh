@@ -56,6 +56,12 @@ void launch(void (*kernel)(Parameters...), dim3 blocks, dim3 threads, size_t sha
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+// Of a float32 or float64 matrix with adjacent columns.
+__device__ inline double feature(const View& matrix, int64_t row, int64_t column) {
+  return matrix.dtype == DType::kFloat32 ? matrix.at<float>(row)[column]
+                                         : matrix.at<double>(row)[column];
+}
+
 // The `shared_bytes` of the launch, aligned to 16.
 template <class T>
 __device__ T* dynamic_shared() {

@@ -58,6 +58,16 @@ def token_attention_backward(
     qkv: Tensor, tokens: int, heads: int, grad_out: Tensor, grad_qkv: Tensor, threads: int, /
 ) -> None: ...
 def knn(problem: Record, threads: int, /) -> bool: ...
+def join_lists(
+    neighbors: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    queries: Tensor,
+    points: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def fps(problem: Record, threads: int, /) -> None: ...
 def selective_scan_forward(
     inputs: Record,
     cu_seqlens: Tensor | None,

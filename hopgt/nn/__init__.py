@@ -12,6 +12,7 @@ from hopgt.nn.pairs import knn_pairs
 from hopgt.nn.selective_knn_conv import SelectiveKNNConv
 
 if TYPE_CHECKING:
+    from hopgt.nn.conv import DynamicEdgeConv as DynamicEdgeConv
     from hopgt.nn.conv import GATConv as GATConv
     from hopgt.nn.conv import GATv2Conv as GATv2Conv
     from hopgt.nn.conv import HANConv as HANConv
@@ -19,7 +20,15 @@ if TYPE_CHECKING:
     from hopgt.nn.conv import RGCNConv as RGCNConv
     from hopgt.nn.conv import TransformerConv as TransformerConv
 
-PYG_LAYERS = ("GATConv", "GATv2Conv", "HANConv", "HGTConv", "RGCNConv", "TransformerConv")
+PYG_LAYERS = (
+    "DynamicEdgeConv",
+    "GATConv",
+    "GATv2Conv",
+    "HANConv",
+    "HGTConv",
+    "RGCNConv",
+    "TransformerConv",
+)
 
 __all__ = [
     "GraphMamba",

@@ -29,7 +29,7 @@ TRITON_OPERATORS = (
     "ssd_scan",
     "causal_conv",
 )
-CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph")
+CUDA_OPERATORS = ("hop_partition", "knn", "knn_graph", "radius", "radius_graph", "fps")
 
 
 class _Choice(threading.local):  # torch.compile cannot trace a ContextVar.

@@ -14,7 +14,7 @@ NOT_NVIDIA = "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
 
 
 def kernel_device(device: torch.device) -> torch.device:
-    """Where the partition and KNN compute for tensors on `device`: there, or else on the CPU."""
+    """Where the searches compute for tensors on `device`: there, or else on the CPU."""
     return device if runs_on(device) else torch.device("cpu")
 
 
@@ -60,7 +60,7 @@ def obstacle(device: torch.device) -> str | None:
 def _is_usable(device: torch.device) -> bool:
     if reason := obstacle(device):
         warnings.warn(
-            f"hop_partition and KNN copy tensors on {device} to the CPU and back: {reason}",
+            f"hopgt's searches copy tensors on {device} to the CPU and back: {reason}",
             stacklevel=2,
         )
     return reason is None

@@ -53,6 +53,7 @@ def search(
     batch_y: Tensor | None,
     cosine: bool,
     skip_self: bool,
+    r: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """(query, point) edges and their distances. It runs on the CPU, which always has float64."""
     device = x.device
@@ -72,6 +73,8 @@ def search(
             distances, order = measure(x[points], y[queries]).sort(dim=1, stable=True)
             neighbors, centres = points[order], queries[:, None].expand_as(order)
             allowed = (neighbors != centres) | (not skip_self)
+            if r is not None:
+                allowed &= distances < float(r) * float(r)
             kept = allowed & (allowed.cumsum(dim=1) <= k[queries, None])
             all_edges.append(torch.stack([centres[kept], neighbors[kept]]))
             all_distances.append(distances[kept])

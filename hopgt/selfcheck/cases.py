@@ -99,7 +99,23 @@ def _knn(draw: Draw) -> list[Tensor]:
 
 def _knn_graph(draw: Draw) -> list[Tensor]:
     ties, batch = draw.indices(2, 300, 3).to(draw.dtype), draw.indices(2, 300)
-    return [hopgt.knn_graph(ties, draw.indices(9, 300), batch)]
+    return [
+        hopgt.knn_graph(ties, draw.indices(9, 300), batch),
+        hopgt.knn_graph(draw.floats(600, 1), 3),
+    ]
+
+
+def _radius(draw: Draw) -> list[Tensor]:
+    return [hopgt.radius(draw.floats(200, 12), draw.floats(20, 12), 9.0, max_num_neighbors=3)]
+
+
+def _radius_graph(draw: Draw) -> list[Tensor]:
+    x, batch = draw.eighths(300, 2), draw.indices(2, 300)
+    return [hopgt.radius_graph(x, 9.0, batch, max_num_neighbors=3), hopgt.radius_graph(x, 1.25, max_num_neighbors=100)]
+
+
+def _fps(draw: Draw) -> list[Tensor]:
+    return [hopgt.fps(draw.eighths(700, 3), draw.indices(2, 700), 0.05, random_start=False)]
 
 
 def _selective_scan(draw: Draw) -> list[Tensor]:
@@ -153,6 +169,9 @@ CASES: dict[str, Callable[[Draw], list[Tensor]]] = {
     "aggregate": _aggregate,
     "knn": _knn,
     "knn_graph": _knn_graph,
+    "radius": _radius,
+    "radius_graph": _radius_graph,
+    "fps": _fps,
     "selective_scan": _selective_scan,
     "ssd_scan": _ssd_scan,
 }

@@ -1,5 +1,6 @@
 """Builds csrc/cuda for the host, and puts it in the place of the CUDA module."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -62,3 +63,8 @@ def install(monkeypatch):
     device = torch.device("cpu")
     assert gpu.runs_on(device)
     return device
+
+
+def counter(name):
+    """The number of "launches" so far, or of "loads" through `__ldg`."""
+    return ctypes.c_int64.in_dll(ctypes.CDLL(load().__file__), f"emulator_{name}").value

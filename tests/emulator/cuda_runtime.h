@@ -84,6 +84,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   }
   if (shared_bytes > emulator::dynamic_shared_allowance(kernel)) return "too much shared memory";
   if (reinterpret_cast<uintptr_t>(stream) != emulator::kStream) return "not the current stream";
+  ++emulator_launches;
   const std::tuple<Parameters...> parameters(arguments...);
   return emulator::run_grid(blocks, threads, shared_bytes, [&] { std::apply(kernel, parameters); });
 }

@@ -3,20 +3,23 @@
 
 #include <math.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <type_traits>
 
+#include "cuda_fp16.h"
 #include "scheduler.h"
+
+// Tests read these to count a kernel's work.
+extern "C" {
+[[gnu::visibility("default"), gnu::used]] inline int64_t emulator_loads = 0, emulator_launches = 0;
+}
 
 // Their alignment lets the sanitizer catch the misaligned loads that a GPU would fault on.
 #define HOPGT_VECTORS(name, T)                               \
-  struct alignas(2 * sizeof(T)) name##2 {                    \
-    T x, y;                                                  \
-  };                                                         \
-  struct alignas(16) name##4 {                               \
-    T x, y, z, w;                                            \
-  };                                                         \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };         \
+  struct alignas(16) name##4 { T x, y, z, w; };              \
   inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 HOPGT_VECTORS(int, int)
@@ -75,27 +78,35 @@ T reduce(unsigned mask, T value, Combine) {
   return value;
 }
 
-// PTX's mma.m16n8k32 on s8. With g = lane / 4, a.x and a.z hold 8 of the 32 features of row g, a.y
+// PTX's mma.m16n8k16 on f16. With g = lane / 4, a.x and a.z hold 4 of the 16 features of row g, a.y
 // and a.w those of row g + 8, and b those of column g. The sums are of the rows g (x, y) and g + 8
-// (z, w) with the columns 2 (lane % 4) + {0, 1}.
-inline int4 mma_m16n8k32(int4 a, int2 b, int4 sums) {
+// (z, w) with the columns 2 (lane % 4) + {0, 1}. Terms are cut off at the last place of the
+// largest, which is as inexact as any tensor core is known to be.
+inline float4 mma_m16n8k16(int4 a, int2 b, float4 sums) {
   struct Input {
-    int8_t a[4][4], b[2][4];
-    unsigned sums[4];
+    float a[8], b[4], sums[4];
   } input;
-  std::memcpy(input.a, &a, 16), std::memcpy(input.b, &b, 8), std::memcpy(input.sums, &sums, 16);
+  __half halves[12];
+  std::memcpy(halves, &a, 16), std::memcpy(halves + 8, &b, 8), std::memcpy(input.sums, &sums, 16);
+  for (int i = 0; i < 12; ++i) (i < 8 ? input.a[i] : input.b[i - 8]) = __half2float(halves[i]);
   return across_lanes(~0u, input, [](int lane, const Input* in, unsigned) {
-    Input own = in[lane];
+    float results[4];
     for (int out = 0; out < 4; ++out) {
       const Input *rows = in + lane / 4 * 4, *columns = in + (lane % 4 * 2 + out % 2) * 4;
-      for (int holder = 0; holder < 4; ++holder) {
-        for (int byte = 0; byte < 4; ++byte) {
-          own.sums[out] += rows[holder].a[out / 2][byte] * columns[holder].b[0][byte] +
-                           rows[holder].a[out / 2 + 2][byte] * columns[holder].b[1][byte];
-        }
+      float terms[17], largest = fabsf(terms[16] = in[lane].sums[out]);
+      for (int i = 0; i < 16; ++i) {
+        terms[i] = rows[i / 4].a[(i & 2) * 2 + out / 2 * 2 + i % 2] * columns[i / 4].b[i % 4];
+        largest = std::max(largest, fabsf(terms[i]));
       }
+      const float unit =
+          std::bit_cast<float>(std::bit_cast<int>(std::max(largest, 0x1p-60f)) & 0x7F800000) *
+          0x1p-23f;
+      const float per_unit = 1 / unit;
+      int total = 0;
+      for (const float term : terms) total += static_cast<int>(term * per_unit);
+      results[out] = total * unit;
     }
-    return std::bit_cast<int4>(own.sums);
+    return std::bit_cast<float4>(results);
   });
 }
 
@@ -147,7 +158,7 @@ template <class T> T atomicMin(T* at, emulator::Same<T> x) { return atomicExch(a
 template <class T> T atomicMax(T* at, emulator::Same<T> x) { return atomicExch(at, max(*at, x)); }
 template <class T> T atomicCAS(T* at, emulator::Same<T> expected, emulator::Same<T> x) { return atomicExch(at, *at == expected ? x : *at); }
 
-template <class T> T __ldg(const T* at) { return *at; }
+template <class T> T __ldg(const T* at) { return ++emulator_loads, *at; }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline int __clz(int x) { return std::countl_zero<unsigned>(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }

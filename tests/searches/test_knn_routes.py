@@ -322,3 +322,40 @@ def test_the_points_decide_whether_the_tree_is_taken(threads, routes, dimensions
     expected = hopgt.reference.knn(x, x[queries], 7, cosine=cosine)[1].view(-1, 7)
     assert_sample_is_exact(x, queries, expected, cosine)
     assert ("tree" in routes()) == (dimensions == 2)
+
+
+def clusters(cloud, points, width):
+    """Twelve far copies of a cloud, with some rows that belong to none."""
+    x = CLOUDS[cloud](points, width).double()
+    scale = x.abs().max().clamp(min=1e-300) * 30
+    x += scale * torch.randn(12, width).double()[torch.randint(12, [points])]
+    x[3::150] = scale * torch.randn_like(x[3::150])
+    return x
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("cloud", ["gaussian", "grid", "tenths", "huge float64", "tiny float64"])
+def test_cells_skip_far_clusters(threads, routes, cloud, cosine):
+    x, k = clusters(cloud, 1500, 34), torch.randint(9, [1500])
+    x[7], k[:4] = 0, 300  # Past their own cluster.
+    assert_exact("knn_graph", "cpu", x, k, cosine=cosine)
+    assert_exact("knn", "cpu", x[300:], x[:300], k[:300], cosine=cosine)
+    assert routes() == {"cells"}
+
+
+def test_cells_that_touch(instruction_set, routes):
+    x = torch.rand(3000, 2) @ torch.randn(2, 40) + 1e3
+    assert_exact("knn_graph", "cpu", x, 12)
+    assert routes() == {"cells"}
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize("cloud", ["words", "word shares", "weighted words"])
+@pytest.mark.parametrize("scale", [1, 2**-38, 2**-60, 3e10])
+def test_common_words(instruction_set, routes, cloud, scale, cosine):
+    x = CLOUDS[cloud](900, 120) * scale
+    x[::11], x[1::50] = 0, x[1::50] * 1000
+    assert_exact(
+        "knn_graph", "cpu", x.to_sparse(), 3, (torch.arange(900) > 70).long(), cosine=cosine
+    )
+    assert routes() == {"sparse"}

@@ -28,4 +28,17 @@ HOPGT_INLINE Ints dot_pairs(Ints a, Ints b) {
 #endif
 }
 
+// a * b / 2^15, rounded to the nearest.
+HOPGT_INLINE Vec<int16_t> multiply_fractions(Vec<int16_t> a, Vec<int16_t> b) {
+#if defined(__AVX512F__)
+  return (Vec<int16_t>)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Vec<int16_t>)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b);
+#else
+  using Wide = Vec<int32_t, kLanes<int16_t> >;
+  const Wide product = __builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide);
+  return __builtin_convertvector((product + (1 << 14)) >> 15, Vec<int16_t>);
+#endif
+}
+
 }  // namespace hopgt::simd

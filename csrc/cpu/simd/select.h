@@ -10,12 +10,15 @@ namespace hopgt::simd {
 
 constexpr int kInts = kLanes<int32_t>;
 
-// Bit i says whether a[i] <= b[i]. `V` has float, double or int32_t.
+// Bit i says whether a[i] <= b[i]. `V` has float, double, int32_t or int64_t.
 template <class V>
 HOPGT_INLINE unsigned at_most(V a, V b) {
   [[maybe_unused]] constexpr bool kSingle = sizeof(Scalar<V>) == 4;
 #if defined(__AVX512F__)
-  if (std::is_integral_v<Scalar<V>>) return _mm512_cmple_epi32_mask((__m512i)a, (__m512i)b);
+  if (std::is_integral_v<Scalar<V>>) {
+    return kSingle ? _mm512_cmple_epi32_mask((__m512i)a, (__m512i)b)
+                   : _mm512_cmple_epi64_mask((__m512i)a, (__m512i)b);
+  }
   return kSingle ? _mm512_cmp_ps_mask((__m512)a, (__m512)b, _CMP_LE_OQ)
                  : _mm512_cmp_pd_mask((__m512d)a, (__m512d)b, _CMP_LE_OQ);
 #elif defined(__AVX2__)

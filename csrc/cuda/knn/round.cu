@@ -1,4 +1,6 @@
 // Prepares the rows for the filter.
+#include <cuda_fp16.h>
+
 #include "cuda/knn/warps.cuh"
 
 namespace hopgt::cuda {
@@ -6,8 +8,11 @@ namespace {
 
 using namespace neighbors;
 
-__global__ void measure_norms(View matrix, View norms) {
-  const int64_t row = warp_index() * kWarp + lane();
+// In this kernel and in `round_rows`, the grid's second row takes the queries.
+__global__ void measure_norms(const __grid_constant__ Problem problem, View of_x, View of_y) {
+  const View &matrix = blockIdx.y ? problem.y.values : problem.x.values,
+             &norms = blockIdx.y ? of_y : of_x;
+  const int64_t row = thread_index();
   if (row >= matrix.shape[0]) return;
   double sum = 0;
   for (int64_t f = 0; f < matrix.shape[1]; ++f) {
@@ -21,7 +26,7 @@ __device__ double normalizer(const View& norms, int64_t row) {
 }
 
 __global__ void find_centres(const __grid_constant__ Problem problem, View norms, View centres) {
-  const int64_t index = warp_index() * kWarp + lane();
+  const int64_t index = thread_index();
   if (index >= centres.shape[0] * problem.width) return;
   const Segment segment = problem.segment(index / problem.width);
   if (segment.points() == 0) return;
@@ -31,15 +36,21 @@ __global__ void find_centres(const __grid_constant__ Problem problem, View norms
   });
 }
 
+__device__ double sum_of_lanes(double sum) {
+  for (int flip = 1; flip < kWarp; flip *= 2) sum += __shfl_xor_sync(kAllLanes, sum, flip);
+  return sum;
+}
+
 // A warp a row.
-__global__ void round_rows(const __grid_constant__ Problem problem, bool is_points, View centres,
-                           double scale, RoundedRows rounded) {
+__global__ void round_rows(const __grid_constant__ Problem problem, View centres, double scale,
+                           const __grid_constant__ RoundedRows x,
+                           const __grid_constant__ RoundedRows y) {
+  const bool is_points = blockIdx.y == 0;
   const View& matrix = is_points ? problem.x.values : problem.y.values;
+  const RoundedRows& rounded = is_points ? x : y;
   const int64_t row = warp_index();
   if (row >= matrix.shape[0]) return;
-  const int64_t graph = find_graph(problem, row, [&](int64_t graph) {
-    return is_points ? problem.segment(graph).x_begin : problem.segment(graph).y_begin;
-  });
+  const int64_t graph = is_points ? graph_of_point(problem, row) : graph_of_query(problem, row);
   const Segment segment = problem.segment(graph);
   if (segment.points() == 0) return;
   if (is_points && (row < segment.x_begin || row >= segment.x_end)) return;  // It has no queries.
@@ -52,45 +63,36 @@ __global__ void round_rows(const __grid_constant__ Problem problem, bool is_poin
   };
   double sum = 0;
   for (int64_t f = lane(); f < width; f += kWarp) sum += centred(f) * centred(f);
-  for (int flip = 1; flip < kWarp; flip *= 2) sum += __shfl_xor_sync(kAllLanes, sum, flip);
-  const float unit = knn::integer_unit(sum);
+  const float unit = knn::integer_unit(sum_of_lanes(sum));
   const double per_unit = unit == 0 ? 0 : 1.0 / unit;
 
-  int integer_sum = 0;
-  for (int64_t step = 0; step < rounded.bytes.shape[0]; ++step) {
+  sum = 0;
+  for (int64_t step = 0; step < rounded.halves.shape[0]; ++step) {
     const int64_t f = step * kWarp + lane();
-    const int value = f < width ? static_cast<int>(rint(centred(f) * per_unit)) : 0;
-    int8_t* const bytes = rounded.bytes.at<int8_t>(step, row) + lane() / 8 * 16 + lane() % 8;
-    bytes[0] = static_cast<int8_t>((value + 128) >> 8);
-    bytes[8] = static_cast<int8_t>(value);
-    integer_sum += value * value;
+    const __half half = __double2half(f < width ? centred(f) * per_unit : 0);
+    *rounded.halves.at<__half>(step, row, lane()) = half;
+    const double value = __half2float(half);
+    sum += value * value;
   }
-  integer_sum = __reduce_add_sync(kAllLanes, integer_sum);
+  sum = sum_of_lanes(sum);
   if (lane() != 0) return;
-  const float squared_norm = knn::rounded_squared_norm(unit, integer_sum, width > 0 && factor == 0);
+  const float squared_norm = knn::rounded_squared_norm(unit, sum, width > 0 && factor == 0);
   rounded.scales.at<float2>()[row] = make_float2(unit, squared_norm);
 }
 
 }  // namespace
 
 void knn_round(knn::Problem problem, View centres, RoundedRows x, RoundedRows y, Stream stream) {
-  const auto for_each_side = [&](auto start) {
-    start(true, problem.x.values, x);
-    if (!problem.is_self) start(false, problem.y.values, y);
-  };
-  const auto blocks_for_threads = [](int64_t count) {
-    return blocks_for(ceil_div<int64_t>(count, kWarp));
-  };
-  for_each_side([&](bool, const View& matrix, const RoundedRows& rounded) {
-    launch(measure_norms, blocks_for_threads(rounded.norms.numel()), kThreads, 0, stream, matrix,
-           rounded.norms);
-  });
+  const int64_t rows = std::max(problem.x.values.shape[0], problem.y.values.shape[0]);
+  const unsigned sides = problem.is_self ? 1 : 2;
+  if (problem.cosine) {
+    launch(measure_norms, dim3(blocks_for_threads(rows), sides), kThreads, 0, stream, problem,
+           x.norms, y.norms);
+  }
   launch(find_centres, blocks_for_threads(centres.numel()), kThreads, 0, stream, problem, x.norms,
          centres);
-  for_each_side([&](bool is_points, const View& matrix, const RoundedRows& rounded) {
-    launch(round_rows, blocks_for(matrix.shape[0]), kThreads, 0, stream, problem, is_points,
-           centres, problem.filter_scale(), rounded);
-  });
+  launch(round_rows, dim3(blocks_for(rows), sides), kThreads, 0, stream, problem, centres,
+         problem.filter_scale(), x, y);
 }
 
 }  // namespace hopgt::cuda

@@ -19,6 +19,7 @@ struct Search {
   int64_t first_query;
   View lists, sizes;
   knn::Margin margin;
+  double scaled_reach;
 
   HOPGT_SHARED int64_t end_query() const { return first_query + lists.shape[0]; }
   HOPGT_SHARED int64_t parts() const { return lists.shape[1]; }
@@ -55,8 +56,9 @@ struct Shortlist {
     __syncwarp();
   }
 
-  // Drops what the margin allows, and gives the threshold for later points. Needs k entries.
+  // Drops what the margin allows, and gives the threshold for later points.
   __device__ float shrink(int64_t tolerance) {
+    if (size < search.problem.count(query)) return FLT_MAX;
     const float norm = sqrtf(search.y.scales.at<float2>()[query].y);
     const float threshold = search.margin.widen(kth_bound(tolerance), norm);
     const int64_t count = size;
@@ -79,7 +81,7 @@ struct Shortlist {
       order_pairs(half, 2 * half - 1);
       for (int64_t gap = half / 2; gap > 0; gap /= 2) order_pairs(gap, gap);
     }
-    size = search.problem.count(query);
+    size = min(size, search.problem.count(query));
   }
 
  private:

@@ -3,6 +3,7 @@
 from hopgt.extras import needs_extra
 
 with needs_extra("a drop-in for PyG's layers", "train"):
+    from hopgt.nn.conv.dynamic_edge_conv import DynamicEdgeConv
     from hopgt.nn.conv.gat_conv import GATConv
     from hopgt.nn.conv.gatv2_conv import GATv2Conv
     from hopgt.nn.conv.han_conv import HANConv
@@ -10,4 +11,12 @@ with needs_extra("a drop-in for PyG's layers", "train"):
     from hopgt.nn.conv.rgcn_conv import RGCNConv
     from hopgt.nn.conv.transformer_conv import TransformerConv
 
-__all__ = ["GATConv", "GATv2Conv", "HANConv", "HGTConv", "RGCNConv", "TransformerConv"]
+__all__ = [
+    "DynamicEdgeConv",
+    "GATConv",
+    "GATv2Conv",
+    "HANConv",
+    "HGTConv",
+    "RGCNConv",
+    "TransformerConv",
+]

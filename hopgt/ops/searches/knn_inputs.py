@@ -1,6 +1,7 @@
 """Checks the arguments of a neighbour search, and lays them out as `Problem` in csrc/knn.h."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from hopgt import _native
 from hopgt.checks import FLOAT_DTYPES, Checks, accumulation_dtype
 from hopgt.reference.knn import inverse_power_of_two, rescale_rows
 
+_FLOWS = ("source_to_target", "target_to_source")
 _DENSEST_SPARSE = 0.1  # Sparse tensors with a larger share of entries are searched as dense ones.
 
 
@@ -20,6 +22,7 @@ class Plan(NamedTuple):
     x_ids: Tensor | None
     y_ids: Tensor | None
     edges: int
+    most: int  # The largest count.
 
 
 class Features(NamedTuple):
@@ -43,6 +46,28 @@ def check_features(check: Checks, name: str, rows: Any, width: int | str) -> Ten
         name, rows if stand_in is None else stand_in.expand(rows.shape), ["N", width], FLOAT_DTYPES
     )
     return rows.detach()
+
+
+def check_sides(check: Checks, x: Any, y: Any, batch_x: Any, batch_y: Any) -> Any:
+    """Gives x, batch_x, y and batch_y. The last two are None where they are the first two."""
+    points = check_features(check, "x", x, "D")
+    queries = points if y is x else check_features(check, "y", y, points.shape[1])
+    for side, batch, rows in ("x", batch_x, points), ("y", batch_y, queries):
+        if batch is not None:
+            check.indices(batch_name(check, side), batch, [rows.shape[0]])
+    is_self = y is x and batch_y is batch_x
+    return points, batch_x, None if is_self else queries, None if is_self else batch_y
+
+
+def batch_name(check: Checks, side: str) -> str:
+    return f"batch_{side}" if check.operator_name in ("knn", "radius") else "batch"
+
+
+def is_flipped(check: Checks, flow: str) -> bool:
+    """Whether a graph's edges are (neighbour, centre)."""
+    if flow not in _FLOWS:
+        raise ValueError(check.message("flow", f"to be one of {_FLOWS}", repr(flow)))
+    return flow == "source_to_target"
 
 
 def coalesced(check: Checks, name: str, rows: Tensor) -> Tensor:
@@ -83,14 +108,26 @@ class Graphs(NamedTuple):
         return cls.of(batch, rows, device)._replace(ids=ids)
 
 
+def checked_graphs(
+    check: Checks, side: str, batch: Tensor | None, rows: Tensor, batch_size: int | None
+) -> Graphs:
+    if batch is None:
+        return Graphs.of(None, len(rows), rows.device)
+    name = batch_name(check, side)
+    check.indices(name, batch, [len(rows)])  # A traced program has not checked this.
+    graphs = Graphs.of(batch, len(rows), rows.device)
+    check.in_range(name, graphs.numbers, batch_size)
+    return graphs
+
+
 def plan_one_graph(
     points: int, queries: int, k: int, skip_self: bool, device: torch.device
 ) -> Plan:
     count = max(0, min(k, points - skip_self))
     segments = torch.tensor([[0, points, 0, queries]], device=device)
     counts = torch.full((queries,), count, device=device)
-    starts = torch.arange(0, queries * count, count or 1, device=device)
-    return Plan(segments, counts, starts, None, None, queries * count)
+    starts = torch.arange(0, queries * count, count, device=device) if count else counts
+    return Plan(segments, counts, starts, None, None, queries * count, count)
 
 
 def plan_search(x: Graphs, y: Graphs, k: int | Tensor, skip_self: bool) -> Plan:
@@ -99,7 +136,7 @@ def plan_search(x: Graphs, y: Graphs, k: int | Tensor, skip_self: bool) -> Plan:
     y_begin = y_end - y.sizes
     x_begin, x_end = y_begin, y_end
     if x is not y:
-        bounds = _prefix_sums(x.sizes)
+        bounds = prefix_sums(x.sizes)
         x_begin, x_end = (
             bounds[torch.searchsorted(x.numbers, y.numbers, right=end)] for end in (False, True)
         )
@@ -110,28 +147,29 @@ def plan_search(x: Graphs, y: Graphs, k: int | Tensor, skip_self: bool) -> Plan:
     else:
         counts = available.take(y.of_row).clamp_(max=k if y.ids is None else k[y.ids])
     unsorted = counts if y.ids is None else torch.empty_like(counts).index_copy_(0, y.ids, counts)
-    sums = _prefix_sums(unsorted)
-    return Plan(
-        segments, counts, sums[:-1] if y.ids is None else sums[y.ids], x.ids, y.ids, int(sums[-1])
-    )
+    sums = prefix_sums(unsorted)
+    starts = sums[:-1] if y.ids is None else sums[y.ids]
+    most = int(counts.max()) if len(counts) else 0
+    return Plan(segments, counts, starts, x.ids, y.ids, int(sums[-1]), most)
 
 
-def _prefix_sums(counts: Tensor) -> Tensor:
+def prefix_sums(counts: Tensor) -> Tensor:
     sums = counts.new_zeros(len(counts) + 1)
     torch.cumsum(counts, 0, out=sums[1:])
     return sums
 
 
 def kernel_features(
-    x: Tensor, y: Tensor, plan: Plan, is_self: bool, cosine: bool, keep_half: bool
+    sides: Sequence[tuple[Tensor, Tensor | None]], cosine: bool, keep_half: bool = False
 ) -> FeaturePair:
-    """Both matrices in one dtype and one layout, with their rows sorted by graph.
+    """The points and the queries in one dtype and one layout, with their rows sorted by graph.
 
-    With `keep_half`, a half type may stand in for float32.
+    Each side comes with the order of its rows, and a self-search has only one. With `keep_half`, a
+    half type may stand in for float32.
     """
+    x, y = sides[0][0], sides[-1][0]
     dtype = accumulation_dtype(torch.promote_types(x.dtype, y.dtype))
     rescale = cosine and dtype == torch.float64
-    sides = [(x, plan.x_ids)] if is_self else [(x, plan.x_ids), (y, plan.y_ids)]
     width = x.shape[1]
     if not (x.is_sparse or y.is_sparse):
         as_given = keep_half and dtype == torch.float32

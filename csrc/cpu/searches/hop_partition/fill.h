@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/searches/hop_partition/frontier.h"
+#include "cpu/searches/hop_partition/hop_partition.h"
 #include "cpu/searches/hop_partition/sample.h"
 #include "cpu/searches/hop_partition/subgraph.h"
 
@@ -34,13 +35,32 @@ class alignas(64) Filler {
 
   // One set. `nodes` are padded. Unless they ascend, they may be reordered.
   void fill(int64_t row, int64_t hop, std::span<int32_t> nodes, bool ascend) {
-    if (std::ssize(nodes) > keep_) {
-      samples_.resize(std::max<size_t>(samples_.size(), 1));
-      samples_[0].reset(random_stream(seed_, row, 0), keep_);
-      samples_[0].add(nodes);
-      nodes = samples_[0].nodes();
-    }
+    nodes = sample_of(row, nodes);
     write(nodes, destination(row, hop, std::ssize(nodes)), ascend);
+  }
+
+  // The same, to the end of `kept`, before the sets have been allocated.
+  void keep(int64_t row, int64_t hop, std::span<int32_t> nodes, KeptSets& kept) {
+    nodes = sample_of(row, nodes);
+    const auto grow = [](auto& values, size_t size) {
+      return &*values.insert(values.end(), size, 0);
+    };
+    const bool is_dense = is_bitmap(hop, std::ssize(nodes), num_nodes_);
+    write(nodes,
+          {is_dense ? nullptr : grow(kept.members, nodes.size()),
+           is_dense ? grow(kept.bitmaps, words_) : nullptr},
+          false);
+  }
+
+  // The kept sets of successive rows are adjacent in the result too.
+  void fill(std::span<const int64_t> rows, const KeptSets& kept) {
+    std::ranges::copy(kept.members, destination(rows[0], 0, 1).list);
+    const int64_t hops = sets_.counts.shape[1];
+    for (int64_t set = rows[0] * hops; !kept.bitmaps.empty(); ++set) {
+      uint64_t* const bitmap =
+          destination(set / hops, set % hops, sets_.counts.at<int64_t>()[set]).bitmap;
+      if (bitmap) return void(std::ranges::copy(kept.bitmaps, bitmap));
+    }
   }
 
   void fill(const Subgraph& subgraph, SubgraphSearch& search) {
@@ -87,12 +107,20 @@ class alignas(64) Filler {
       return for_each_pair(frontier, [&](int row, int32_t node) { *out_[row].list++ = node; });
     }
     for (int row = 0; row < rows; ++row) {
-      if (out_[row].bitmap) std::fill_n(out_[row].bitmap, sets_.bitmaps.shape[1], 0);
+      if (out_[row].bitmap) std::fill_n(out_[row].bitmap, words_, 0);
     }
     for_each_pair(frontier, [&](int row, int32_t node) { out_[row].add(node); });
   }
 
  private:
+  std::span<int32_t> sample_of(int64_t row, std::span<int32_t> nodes) {
+    if (std::ssize(nodes) <= keep_) return nodes;
+    samples_.resize(std::max<size_t>(samples_.size(), 1));
+    samples_[0].reset(random_stream(seed_, row, 0), keep_);
+    samples_[0].add(nodes);
+    return samples_[0].nodes();
+  }
+
   Destination destination(int64_t row, int64_t hop, int64_t count) const {
     const int64_t start = *sets_.starts.at<int64_t>(row, hop);
     if (is_bitmap(hop, count, num_nodes_)) return {nullptr, sets_.bitmaps.at<uint64_t>(start)};
@@ -101,7 +129,7 @@ class alignas(64) Filler {
 
   void write(std::span<int32_t> nodes, Destination out, bool ascend) {
     if (out.bitmap) {
-      std::fill_n(out.bitmap, sets_.bitmaps.shape[1], 0);
+      std::fill_n(out.bitmap, words_, 0);
       for (const int32_t node : nodes) out.bitmap[node >> 6] |= uint64_t{1} << (node & 63);
     } else {
       if (!ascend) sorter_.sort(nodes.data(), std::ssize(nodes));
@@ -136,7 +164,7 @@ class alignas(64) Filler {
   }
 
   Sets sets_;
-  int64_t num_nodes_, keep_, seed_;
+  int64_t num_nodes_, keep_, seed_, words_ = ceil_div<int64_t>(num_nodes_, 64);
   std::vector<Sample> samples_;
   NodeSorter sorter_;
   Destination out_[WideSearch::kTargets];

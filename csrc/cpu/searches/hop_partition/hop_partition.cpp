@@ -13,7 +13,7 @@
 namespace hopgt {
 namespace {
 
-constexpr int64_t kMostSubgraphBytes = 200'000'000;
+constexpr int64_t kMostKeptBytes = 200'000'000;
 constexpr int64_t kFewTargets = 4, kUnlimited = INT64_MAX / 2;
 
 // A lone search that follows more edges than this costs more than its share of a joint one.
@@ -90,8 +90,10 @@ bool share_little(const InEdges& graph, const View& targets, int64_t num_hops, S
   return budget >= 0 && 4 * (kProbes * edges_per_row(graph) - budget) <= 5 * found;
 }
 
-// Gives up when the rows turn out to reach too much.
-bool count_alone(const HopSearch& search, std::span<const int64_t> rows, LoneSearch& alone) {
+// Gives up when the rows turn out to reach too much. It keeps the sets if they fit in `room` bytes.
+bool count_alone(const HopSearch& search, std::span<const int64_t> rows, LoneSearch& alone,
+                 Filler& filler, int64_t room, KeptSets& kept) {
+  bool keeps = search.num_hops > 1;
   const InEdges graph = search.graph.edges();
   const int64_t allowance = edges_per_row(graph);
   int64_t budget = search.targets.shape[0] <= kFewTargets ? kUnlimited : 8 * allowance;
@@ -107,8 +109,16 @@ bool count_alone(const HopSearch& search, std::span<const int64_t> rows, LoneSea
     alone.run(target, search.num_hops, budget += allowance,
               [&](int64_t hop, std::span<int32_t> nodes) {
                 counts[hop] = std::min(std::ssize(nodes), search.keep);
+                if (keeps &= kept.nbytes() + 4 * counts[hop] < room)
+                  filler.keep(row, hop, nodes, kept);
               });
+    if (!keeps || budget < 0) kept = {};
     if (budget < 0) return false;
+    if (keeps && row == rows[0]) {  // The other rows are likely to be alike.
+      const size_t times = std::min<size_t>(rows.size() * 5 / 4, room / (kept.nbytes() + 1));
+      kept.members.reserve(times * kept.members.size()),
+          kept.bitmaps.reserve(times * kept.bitmaps.size());
+    }
   }
   return true;
 }
@@ -126,6 +136,16 @@ bool cut_subgraphs(const HopSearch& search, std::span<const int64_t> rows, Subgr
     rows = rows.subspan(count);
   }
   return true;
+}
+
+std::vector<Filler> fillers_for(const HopSearch& search, View members, View bitmaps, int threads) {
+  std::vector<Filler> fillers;
+  fillers.reserve(threads);
+  for (int thread = 0; thread < threads; ++thread) {
+    fillers.emplace_back(Sets{search.counts, search.starts, members, bitmaps},
+                         search.graph.edges().num_rows(), search.keep, search.seed);
+  }
+  return fillers;
 }
 
 // `Layout.of` in hopgt/sets.py: writes `starts`, and gives the numbers of members and of bitmaps.
@@ -177,15 +197,18 @@ std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View cou
   std::vector<Searcher> searchers(threads);
   const bool tries_alone = share_little(graph, targets, search.num_hops, searchers[0]);
   trail.rows = tries_alone ? rows_in_order(rows) : rows_by_locality(graph, targets, threads);
-  std::atomic<int64_t> subgraph_bytes = 0;
+  std::vector<Filler> fillers = fillers_for(search, {}, {}, threads);
+  std::atomic<int64_t> kept_bytes = 0;
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
     Searcher& searcher = searchers[thread];
     Trail::Task& task = trail.tasks[index];
     const std::span<const int64_t> own = trail.rows_of(index);
     const bool tries_subgraphs = !tries_alone && !searcher.saw_overlap();
     std::vector<Subgraph> subgraphs;
-    if (tries_alone && count_alone(search, own, searcher.alone(graph))) {
+    if (tries_alone && count_alone(search, own, searcher.alone(graph), fillers[thread],
+                                   (kMostKeptBytes - kept_bytes) / threads, task.kept)) {
       log_route("alone");
+      kept_bytes += task.kept.nbytes();
       task.route = Trail::Route::kAlone;
     } else if (tries_subgraphs && cut_subgraphs(search, own, searcher.local(graph), subgraphs)) {
       log_route("subgraphs");
@@ -195,7 +218,7 @@ std::pair<int64_t, int64_t> count_hops(HopSearch& search, View targets, View cou
         searcher.local(graph).count(subgraph, search.keep, counts);
         nbytes += subgraph.nbytes();
       }
-      if ((subgraph_bytes += nbytes) <= kMostSubgraphBytes) task.subgraphs = std::move(subgraphs);
+      if ((kept_bytes += nbytes) <= kMostKeptBytes) task.subgraphs = std::move(subgraphs);
     } else {
       log_route("together");
       searcher.run(graph, targets, trail, index, search.num_hops, false, [&](const auto& frontier) {
@@ -213,17 +236,14 @@ void fill_hops(const HopSearch& search, View members, View bitmaps, int threads)
   prefer_huge_pages<uint64_t>(bitmaps);
   threads = static_cast<int>(std::min<int64_t>(threads, std::ssize(trail.tasks)));
   std::vector<Searcher> searchers(threads);
-  std::vector<Filler> fillers;
-  fillers.reserve(threads);
-  for (int thread = 0; thread < threads; ++thread) {
-    fillers.emplace_back(Sets{search.counts, search.starts, members, bitmaps}, graph.num_rows(),
-                         search.keep, search.seed);
-  }
+  std::vector<Filler> fillers = fillers_for(search, members, bitmaps, threads);
   parallel_for(std::ssize(trail.tasks), threads, [&](int64_t index, int thread) {
     Filler& filler = fillers[thread];
     Searcher& searcher = searchers[thread];
     const Trail::Task& task = trail.tasks[index];
-    if (task.route == Trail::Route::kAlone) {
+    if (!task.kept.members.empty()) {
+      filler.fill(trail.rows_of(index), task.kept);
+    } else if (task.route == Trail::Route::kAlone) {
       for (const int64_t row : trail.rows_of(index)) {
         const int64_t target = *search.targets.at<int64_t>(row);
         if (search.num_hops == 1) {

@@ -11,12 +11,21 @@
 
 namespace hopgt {
 
+// Sets in their final form. Keeping them spares a second search.
+struct KeptSets {
+  int64_t nbytes() const { return 4 * members.capacity() + 8 * bitmaps.capacity(); }
+
+  std::vector<int32_t> members;
+  std::vector<uint64_t> bitmaps;
+};
+
 // What counting leaves for filling: how each task's targets are best searched.
 struct Trail {
   enum class Route { kAlone, kInSubgraphs, kTogether };
   struct Task {
     Route route = Route::kTogether;
     std::vector<Subgraph> subgraphs;  // Empty where they would take too much memory to keep.
+    KeptSets kept;
   };
 
   std::span<const int64_t> rows_of(int64_t task) const {

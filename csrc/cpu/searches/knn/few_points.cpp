@@ -3,9 +3,9 @@
 // distances.
 #include <atomic>
 
+#include "cpu/parallel.h"
 #include "cpu/searches/knn/panels.h"
 #include "cpu/searches/knn/routes.h"
-#include "cpu/parallel.h"
 
 namespace hopgt::knn {
 namespace {
@@ -30,7 +30,7 @@ class QueryLanes {
     for (int lane = 0; lane < lanes; ++lane) counts[lane] = graph_.count(first + lane);
     const int most = simd::reduce_max(load<Ints>(counts));
     find_best(panel, first, most + 1);
-    Ints unclear = splat<Ints>(graph_.problem.out_distances ? -1 : 0);
+    Ints unclear = splat<Ints>(graph_.problem.needs_distances() ? -1 : 0);
     for (int rank = 0; rank < most; ++rank) {
       unclear |= (lower(best_[rank + 1]) <= reach(best_[rank])) & (rank < load<Ints>(counts));
     }
@@ -41,8 +41,8 @@ class QueryLanes {
         continue;
       }
       const auto point = [&, bits = point_bits_](int64_t rank) { return best_[rank][lane] & bits; };
-      write_edges(graph_.problem, graph_.segment.y_begin + first + lane, graph_.segment.x_begin,
-                  point);
+      write_edges(graph_.problem, graph_.segment.y_begin + first + lane, count,
+                  graph_.segment.x_begin, point);
     }
     return true;
   }

@@ -3,6 +3,7 @@
 
 #include "cpu/parallel.h"
 #include "cpu/route_log.h"
+#include "cpu/searches/knn/cells.h"
 #include "cpu/searches/knn/preprocess.h"
 #include "cpu/searches/knn/quantized.h"
 #include "cpu/searches/knn/routes.h"
@@ -26,12 +27,7 @@ Range block_at(int64_t index, int64_t size, int64_t total) {
 class Filter {
  public:
   Filter(const Graph& graph, const Quantized& points, const Quantized& queries)
-      : graph_(graph), points_(points), queries_(queries) {
-    if (!graph.problem.skip_self) return;
-    place_of_point_.assign(graph.points, -1);
-    for (int32_t place = 0; place < points.size(); ++place)
-      place_of_point_[points.id(place)] = place;
-  }
+      : graph_(graph), points_(points), queries_(queries) {}
 
   // Offers a block of points to a block of queries, whose lists start at the query `first`. If
   // `Mutual`, the two blocks are distinct parts of one set, and each is offered to the other.
@@ -48,8 +44,8 @@ class Filter {
         queries_.estimate(row, points_, columns.begin, columns.begin + size, strip, kStride);
       }
       float* const estimates = strip + row % kTileRows * kStride;
-      const int64_t list = row - first, skipped = place_of_self(row) - columns.begin;
-      if (skipped >= 0 && skipped < size) estimates[skipped] = kInfinity<float>;
+      const int64_t list = row - first, skipped = Mutual ? -1 : place_of_self(row, columns);
+      if (skipped >= 0) estimates[skipped] = kInfinity<float>;
       if (!Mutual) {
         lists.offer_block(list, estimates, points_.ids() + columns.begin, size, scratch);
         continue;
@@ -142,13 +138,18 @@ class Filter {
   }
 
  private:
-  int64_t place_of_self(int64_t row) const {
-    return graph_.problem.skip_self ? place_of_point_[queries_.id(row)] : -1;
+  // Where the point that a query must not get stands in `columns`, or -1. The points ascend.
+  int64_t place_of_self(int64_t row, Range columns) const {
+    const int32_t *const begin = points_.ids() + columns.begin, *const end =
+                                                                    points_.ids() + columns.end;
+    const int64_t point = graph_.skipped(queries_.id(row));
+    if (point < *begin || point > end[-1]) return -1;
+    const int32_t* const found = std::lower_bound(begin, end, point);
+    return *found == point ? found - begin : -1;
   }
 
   const Graph& graph_;
   const Quantized &points_, &queries_;
-  std::vector<int32_t> place_of_point_;
 };
 
 // For few queries, the threads share the points. Each block is rounded, used and dropped while it
@@ -167,14 +168,59 @@ void stream_points(const Graph& graph, std::span<const int32_t> ids, const Quant
   Shortlists::finish_all(lists, team);
 }
 
-void search_around(const std::vector<double>& centre, const Graph& graph,
-                   std::span<const int32_t> point_ids, std::span<const int32_t> query_ids,
-                   Team team) {
+// Searches for some queries of the cell `own`, through the cells in reach, nearest first. The rows
+// are rounded around that cell, since the margin grows with a query's distance from the origin.
+void search_cells(const Graph& graph, std::span<const Cell> cells, const Cell& own,
+                  std::span<const int32_t> ids, Nearest& scratch) {
+  const Quantized queries(graph, Side::kQueries, ids, own.origin, 1);
+  const int64_t size = queries.size(), block = block_size(graph.problem);
+  Shortlists lists = queries.shortlists(graph, 0, size);
+  std::vector<ScaledPosition> positions;
+  std::vector<double> offsets;
+  for (const int32_t query : ids) {
+    positions.push_back(scaled_position(graph, Side::kQueries, query));
+    offsets.push_back(distance_between(positions.back(), own.centre) * (1 + 0x1p-20));
+  }
+  std::vector<Neighbor> order;
+  for (const Cell& cell : cells)
+    order.push_back({distance_between(cell.centre, own.centre), std::ssize(order)});
+  std::sort(order.begin(), order.end());
+  std::vector<int64_t> tiles;
+  for (const auto [between, index] : order) {
+    const Cell& cell = cells[index];
+    // A threshold is at least the squared distance of the query's last neighbour.
+    const auto exceeds = [&](double bound, int64_t row) {
+      return bound > 0 && bound * bound > lists.thresholds()[row];
+    };
+    tiles.clear();
+    for (int64_t row = 0; row < size; ++row) {
+      if (exceeds(cell.lower_bound(between) - offsets[row], row) ||
+          exceeds(cell.lower_bound(distance_between(positions[row], cell.centre)), row)) {
+        continue;
+      }
+      tiles.push_back(row / kTileRows);
+      row |= kTileRows - 1;
+    }
+    for (int64_t part = 0; !tiles.empty() && part * block < std::ssize(cell.points); ++part) {
+      check_interrupt();
+      const auto [begin, end] = block_at(part, block, cell.points.size());
+      const Quantized points(graph, Side::kPoints,
+                             std::span(cell.points).subspan(begin, end - begin), own.origin, 1);
+      for (const int64_t tile : tiles) {
+        Filter(graph, points, queries)
+            .compare<false>(block_at(tile, kTileRows, size), {0, end - begin}, lists, 0, scratch);
+      }
+    }
+  }
+  for (int64_t row = 0; row < size; ++row) lists.finish(row, scratch);
+}
+
+void search_without_cells(const Graph& graph, std::span<const int32_t> point_ids,
+                          const std::vector<double>& centre, Team team) {
   const int threads = static_cast<int>(team.size());
   const bool has_many_blocks = std::ssize(point_ids) >= 3 * threads * block_size(graph.problem);
-  const Quantized queries(graph, Side::kQueries, query_ids, centre, threads);
-  if (graph.problem.is_self && queries.size() == graph.queries &&
-      std::ranges::equal(point_ids, query_ids)) {
+  const Quantized queries(graph, Side::kQueries, all_rows(graph.queries), centre, threads);
+  if (graph.problem.is_self && std::ssize(point_ids) == graph.points) {
     const Filter filter(graph, queries, queries);
     // With a large k, selecting costs more than the products, and whole rows select faster.
     const bool shares_tiles = has_many_blocks && graph.most_neighbors() * 4096 <
@@ -185,7 +231,7 @@ void search_around(const std::vector<double>& centre, const Graph& graph,
     }
     log_route(shares_tiles ? "half the blocks" : "all blocks");
     shares_tiles ? filter.search_half_the_blocks(team) : filter.search_all_blocks(team);
-  } else if (has_many_blocks && queries.size() <= 512 && !graph.problem.skip_self) {
+  } else if (has_many_blocks && queries.size() <= 512) {
     log_route("streamed points");
     stream_points(graph, point_ids, queries, centre, team);
   } else {
@@ -199,19 +245,26 @@ void search_around(const std::vector<double>& centre, const Graph& graph,
 
 void search_filtered(const Graph& graph, Team team) {
   std::vector<int32_t> points = all_rows(graph.points);
-  const std::vector<int32_t> queries = all_rows(graph.queries);
   const std::vector<double> centre = typical_point(graph);
-  std::vector<Cluster> clusters;
+  std::vector<Cell> cells;
   if (graph.points >= 1024 && graph.queries >= 256) {  // Then looking adds a few percent at most.
     drop_surplus_duplicates(graph, points);
-    if (points.size() >= 1024) clusters = far_clusters(graph, centre);
+    if (points.size() >= 1024) cells = find_cells(graph, points, centre, team.size());
   }
-  if (clusters.empty()) return search_around(centre, graph, points, queries, team);
-  for (const Cluster& cluster : clusters) {
-    // Seen from here the points of another cluster all but tie, so they must not come first.
-    put_nearest_first(graph, cluster.queries[0], block_size(graph.problem), points);
-    search_around(cluster.centre, graph, points, cluster.queries, team);
+  if (cells.empty()) return search_without_cells(graph, points, centre, team);
+  log_route("cells");
+  std::vector<std::pair<const Cell*, std::span<const int32_t>>> tasks;
+  for (const Cell& cell : cells) {
+    const int64_t size = cell.queries.size(), parts = ceil_div<int64_t>(size, 768);
+    for (int64_t part = 0; part < parts; ++part) {
+      const auto [begin, end] = block_at(part, ceil_div(size, parts), size);
+      tasks.emplace_back(&cell, std::span(cell.queries).subspan(begin, end - begin));
+    }
   }
+  std::ranges::reverse(tasks);  // The strays take longest.
+  parallel_for(tasks.size(), team.size(), [&](int64_t task, int thread) {
+    search_cells(graph, cells, *tasks[task].first, tasks[task].second, team[thread]);
+  });
 }
 
 }  // namespace hopgt::knn

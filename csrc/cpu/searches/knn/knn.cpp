@@ -51,14 +51,15 @@ bool try_few_queries(const Problem& problem, Segment segment, Team team) {
 void search_graph(const Problem& problem, Segment segment, Team team) {
   if (segment.points() == 0 || try_few_queries(problem, segment, team)) return;
   const Graph graph(problem, segment, team.size());
-  if (suits_few_points(problem, segment, graph.most_neighbors()) &&
+  if (!suits_tree_at_any_size(graph) &&
+      suits_few_points(problem, segment, graph.most_neighbors()) &&
       search_few_points(graph, team)) {
     log_route("few points");
+  } else if (problem.can_filter() && try_search_tree(graph, team)) {
+    log_route("tree");
   } else if (graph.points <= 24 || graph.queries <= 3 || !problem.can_filter()) {
     log_route("direct");
     search_directly(graph, team);
-  } else if (try_search_tree(graph, team)) {
-    log_route("tree");
   } else {
     search_filtered(graph, team);
   }

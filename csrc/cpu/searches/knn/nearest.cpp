@@ -87,8 +87,14 @@ std::span<const Neighbor> Nearest::trim() {
 }
 
 void Nearest::write(const Problem& problem, int64_t query, int64_t first_point) {
-  const std::span<const Neighbor> best = trim();
-  write_edges(problem, query, first_point, [best](int64_t rank) { return best[rank].index; });
+  std::span<const Neighbor> best = trim();
+  if (problem.out_found) {
+    while (!best.empty() && best.back().distance >= problem.reach)
+      best = best.first(best.size() - 1);
+    *problem.out_found.at<int64_t>(query) = best.size();
+  }
+  const auto point = [best](int64_t rank) { return best[rank].index; };
+  write_edges(problem, query, best.size(), first_point, point);
   if (!problem.out_distances) return;
   int64_t edge = *problem.starts.at<int64_t>(query);
   for (const Neighbor& point : best) problem.write_distance(edge++, point.distance);

@@ -19,18 +19,17 @@ struct Neighbor {
   }
 };
 
-// Writes the edges of `query`. Its neighbours `point(rank)` count from the row `first_point`.
-HOPGT_INLINE void write_edges(const Problem& problem, int64_t query, int64_t first_point,
-                              auto point) {
-  const int64_t start = problem.starts.at<int64_t>()[query], count = problem.count(query);
-  int64_t* const queries = problem.out_queries.at<int64_t>() + start;
+// Writes `count` edges of `query`. Its neighbours `point(rank)` count from the row `first_point`.
+HOPGT_INLINE void write_edges(const Problem& problem, int64_t query, int64_t count,
+                              int64_t first_point, auto point) {
+  const int64_t start = problem.starts.at<int64_t>()[query], *ids = problem.x_ids.at<int64_t>();
   int64_t* const neighbors = problem.out_neighbors.at<int64_t>() + start;
-  const int64_t own = original_row(problem.y_ids, query), *ids = problem.x_ids.at<int64_t>();
   for (int64_t rank = 0; rank < count; ++rank) {
     const int64_t row = first_point + point(rank);
-    queries[rank] = own;
     neighbors[rank] = ids ? ids[row] : row;
   }
+  if (!problem.out_queries) return;
+  std::fill_n(problem.out_queries.at<int64_t>() + start, count, original_row(problem.y_ids, query));
 }
 
 // Aligned so that the objects of two threads share no cache line.
@@ -39,10 +38,10 @@ class alignas(64) Nearest {
   // How many points may be added between two calls of `trim_if_full`.
   static constexpr int kBurst = 64;
 
-  void reset(int64_t k) {
+  void reset(int64_t k, Neighbor bound = {kInfinity<double>, INT64_MAX}) {
     k_ = limit_ = k;
     size_ = 0;
-    bound_ = {kInfinity<double>, INT64_MAX};
+    bound_ = bound;
     const size_t capacity = 2 * k + 3 * kBurst;
     if (sorted_.size() >= capacity) return;
     distances_.resize(capacity);
@@ -60,7 +59,7 @@ class alignas(64) Nearest {
   }
 
   template <int Vectors>
-  void add(const Doubles (&distances)[Vectors], const Longs (&indices)[Vectors]) {
+  void add(const Doubles* distances, const Longs (&indices)[Vectors]) {
     const Doubles bound = splat<Doubles>(bound_.distance);
     double* const to_distances = distances_.data();
     int64_t *const to_indices = indices_.data(), size = size_;
@@ -71,14 +70,6 @@ class alignas(64) Nearest {
       size += store_chosen(to_indices + size, indices[v], chosen);
     }
     size_ = size;
-  }
-
-  // The same, for indices above all so far. Those lose their ties.
-  void add_later(Doubles distances, Longs indices) {
-    const unsigned too_far = at_most(splat<Doubles>(bound_.distance), distances);
-    if (too_far == (1 << kDoubles) - 1) return;
-    add<1>({distances}, {indices});
-    trim_if_full();
   }
 
   void trim_if_full() {

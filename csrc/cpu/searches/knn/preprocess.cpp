@@ -3,21 +3,6 @@
 #include <string_view>
 
 namespace hopgt::knn {
-namespace {
-
-double squared_gap(const std::vector<double>& a, const std::vector<double>& b) {
-  Doubles sums = {};
-  size_t f = 0;
-  for (; f + kDoubles <= a.size(); f += kDoubles) {
-    const Doubles gap = load<Doubles>(&a[f]) - load<Doubles>(&b[f]);
-    sums += gap * gap;
-  }
-  double sum = simd::reduce_sum(sums);
-  for (; f < a.size(); ++f) sum += (a[f] - b[f]) * (a[f] - b[f]);
-  return sum;
-}
-
-}  // namespace
 
 std::vector<double> typical_point(const Graph& graph) {
   std::vector<double> centre(graph.problem.width);
@@ -61,51 +46,6 @@ void drop_surplus_duplicates(const Graph& graph, std::vector<int32_t>& points) {
     }
     points.resize(kept);
   });
-}
-
-std::vector<Cluster> far_clusters(const Graph& graph, const std::vector<double>& centre) {
-  // With more clusters, measuring each one exactly is as fast as a search for each.
-  constexpr int kSamples = 96, kMostClusters = 20;
-  // Below this ratio of squared distances, the margin is narrow enough as it is.
-  constexpr double kFar = 50 * 50;
-  std::vector<Cluster> clusters;
-  std::vector<double> position(centre.size());
-  const auto nearest_cluster = [&](int64_t query) {
-    graph.position(Side::kQueries, query, position.data());
-    Neighbor best = {kInfinity<double>, 0};
-    for (int64_t i = 0; i < std::ssize(clusters); ++i) {
-      best = std::min(best, Neighbor{squared_gap(position, clusters[i].centre), i});
-    }
-    return best;
-  };
-  clusters.push_back({centre, {}});
-  double spread = 0;
-  for (int sample = 0; sample < kSamples; ++sample) {
-    graph.position(Side::kQueries, sample * graph.queries / kSamples, position.data());
-    spread += squared_gap(position, centre) / kSamples;
-  }
-  for (int sample = 0; sample < kSamples; ++sample) {
-    if (nearest_cluster(sample * graph.queries / kSamples).distance * kFar <= spread) continue;
-    if (std::ssize(clusters) > kMostClusters) return {};
-    clusters.push_back({position, {}});
-  }
-  if (clusters.size() == 1) return {};
-  for (int32_t query = 0; query < graph.queries; ++query) {
-    clusters[nearest_cluster(query).index].queries.push_back(query);
-  }
-  std::erase_if(clusters, [](const Cluster& cluster) { return cluster.queries.empty(); });
-  return clusters;
-}
-
-void put_nearest_first(const Graph& graph, int64_t query, int64_t count,
-                       std::vector<int32_t>& points) {
-  const int64_t size = points.size();
-  std::vector<double> distances(round_up(size, kDoubles));
-  graph.measure(query, points.data(), size, distances.data());
-  std::vector<Neighbor> order(size);
-  for (int64_t i = 0; i < size; ++i) order[i] = {distances[i], points[i]};
-  std::nth_element(order.begin(), order.begin() + std::min(count, size), order.end());
-  for (int64_t i = 0; i < size; ++i) points[i] = static_cast<int32_t>(order[i].index);
 }
 
 }  // namespace hopgt::knn

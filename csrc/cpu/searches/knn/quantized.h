@@ -17,7 +17,7 @@ class Quantized {
   int32_t id(int64_t row) const { return ids_[row]; }
 
   Shortlists shortlists(const Graph& graph, int64_t first, int64_t size) const {
-    return {graph, std::span(ids_).subspan(first, size), Margin(graph.problem),
+    return {graph, std::span(ids_).subspan(first, size), Margin::for_int16(graph.problem),
             &squared_norms_[first]};
   }
 

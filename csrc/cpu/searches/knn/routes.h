@@ -22,6 +22,10 @@ bool search_few_queries(const Problem& problem, Segment segment, Team team);
 
 // A k-d tree, for distances that cannot overflow. It declines points that it would not prune.
 bool try_search_tree(const Graph& graph, Team team);
+// A radius prunes from the first box on, and needs the exact distances that the tree has anyway.
+inline bool suits_tree_at_any_size(const Graph& graph) {
+  return graph.problem.out_found && graph.problem.width <= 4 && graph.queries * 64 >= graph.points;
+}
 
 // An inverted index over all graphs. It declines dense features that it would not speed up.
 bool try_search_sparse(const Problem& problem, Team team);

@@ -1,8 +1,8 @@
 #include "cpu/searches/knn/shortlists.h"
 
+#include "cpu/parallel.h"
 #include "cpu/searches/knn/ranks.h"
 #include "cpu/searches/knn/rows.h"
-#include "cpu/parallel.h"
 
 namespace hopgt::knn {
 namespace {
@@ -61,6 +61,7 @@ Shortlists::Shortlists(const Graph& graph, std::span<const int32_t> ids, Margin 
       are_rounded_(squared_norms),
       lists_(ids.size()),
       thresholds_(round_up(ids.size(), kTileColumns), -kInfinity<float>) {
+  const double reach = are_rounded_ ? graph.problem.scaled_reach() : graph.problem.reach;
   int64_t total = 0;
   for (int64_t query = 0; query < std::ssize(ids); ++query) {
     const int64_t k = graph.count(id(query));
@@ -68,7 +69,8 @@ Shortlists::Shortlists(const Graph& graph, std::span<const int32_t> ids, Margin 
     lists_[query] = {total, 0, static_cast<int32_t>(capacity), static_cast<int32_t>(k),
                      squared_norms ? std::sqrt(squared_norms[query]) : 0};
     total += capacity + 2 * kFloats;  // Whole vectors are written past a full list.
-    if (!graph.is_trivial(id(query))) thresholds_[query] = kLargest;
+    if (graph.is_trivial(id(query))) continue;
+    thresholds_[query] = margin.first_threshold(reach, lists_[query].norm);
   }
   estimates_ = allocate<float>(total);
   points_ = allocate<int32_t>(total);
@@ -202,14 +204,14 @@ void Shortlists::write_by_estimates(int64_t query, Nearest& scratch) {
   };
   int32_t* const points = &points_[list.start];
   sort_first(list.k, points, &estimates_[list.start], list.size, margin_, list.norm, sort);
-  write_edges(graph_.problem, graph_.segment.y_begin + id(query), graph_.segment.x_begin,
+  write_edges(graph_.problem, graph_.segment.y_begin + id(query), list.k, graph_.segment.x_begin,
               [&](int64_t rank) { return points[rank]; });
 }
 
 void Shortlists::finish(int64_t query, Nearest& scratch) {
   const List& list = lists_[query];
   if (graph_.write_if_trivial(id(query), scratch)) return;
-  const bool needs_distances = static_cast<bool>(graph_.problem.out_distances);
+  const bool needs_distances = graph_.problem.needs_distances();
   if (list.size > list.k + (needs_distances ? 2 : 16)) shrink(query, 0);
   if (!needs_distances && list.size <= kMostCounted) return write_by_estimates(query, scratch);
   settle(query, scratch, nullptr);

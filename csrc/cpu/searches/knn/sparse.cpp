@@ -1,10 +1,12 @@
 // The route for bags of words. An inverted index gives a query's dot products with the points that
 // share a feature with it. Among the others, those of the smallest norms are the nearest.
 #include <numeric>
+#include <optional>
 
+#include "cpu/parallel.h"
+#include "cpu/searches/knn/rounded_postings.h"
 #include "cpu/searches/knn/routes.h"
 #include "cpu/searches/knn/sparse_rows.h"
-#include "cpu/parallel.h"
 
 namespace hopgt::knn {
 namespace {
@@ -23,56 +25,45 @@ double finest_bit(const SparseRows& rows) {
   return finest;
 }
 
-// A thread's dot products of one query with the points of one graph. They are zero between queries.
-class alignas(64) Products {
- public:
+// A thread's space for one query. The numbers for each point are zero between queries.
+struct alignas(64) Products {
   // Looks up the query's words, and counts the products to come.
   int64_t find_postings(const SparseRows& postings, std::span<const Entry> query, Segment segment) {
     if (std::ssize(is_touched) < segment.points()) {
-      dots.resize(segment.points() + kDoubles);
+      dots.resize(segment.points());
+      sums.resize(segment.points() + RoundedPostings::kPadding);
       is_touched.resize(segment.points());
       touched.resize(segment.points() + 1);
     }
-    first_point_ = segment.x_begin;
-    words_.clear();
+    words.clear();
     int64_t count = 0;
     for (const Entry word : query) {
       const std::span<const Entry> all = postings[word.index];
       const auto from = [&](int64_t point) {
-        return std::partition_point(all.begin(), all.end(),
-                                    [&](Entry e) { return e.index < point; });
+        if (all.empty() || point <= all.front().index) return all.begin();
+        if (point > all.back().index) return all.end();
+        return std::ranges::lower_bound(all, point, {}, &Entry::index);
       };
-      words_.push_back({word.value, {from(segment.x_begin), from(segment.x_end)}});
-      count += words_.back().postings.size();
+      words.push_back({word, {from(segment.x_begin), from(segment.x_end)}});
+      count += words.back().postings.size();
     }
     return count;
   }
 
-  // Calls visit(place in the graph, product) for each product, in feature order.
-  template <class Visit>
-  void for_each(Visit visit) const {
-    const int64_t first_point = first_point_;
-    for (const auto [value, postings] : words_) {
-#pragma GCC unroll 4
-      for (const Entry entry : postings) {
-        visit(entry.index - first_point, unfused_product(entry.value, value));
-      }
-    }
-  }
-
+  std::vector<Word> words;
   std::vector<double> dots;
+  std::vector<int16_t> sums;
   std::vector<uint8_t> is_touched;
   std::vector<int32_t> touched;
-
- private:
-  struct Word {
-    double value;
-    std::span<const Entry> postings;
-  };
-
-  int64_t first_point_;
-  std::vector<Word> words_;
+  std::vector<Neighbor> candidates;
 };
+
+// Whether float32 can square the norm, and whether a norm of zero is not just an underflow.
+bool can_round(std::span<const Entry> row, double squared_norm) {
+  if (squared_norm == 0)
+    return std::ranges::all_of(row, [](Entry entry) { return entry.value == 0; });
+  return squared_norm > 0x1p-80 && squared_norm < 0x1p80;
+}
 
 class InvertedIndex {
  public:
@@ -85,7 +76,14 @@ class InvertedIndex {
         y_norms_(y.squared_norms()),
         by_norm_(x.size()) {
     std::iota(by_norm_.begin(), by_norm_.end(), 0);
-    x_norms_.resize(x.size() + kDoubles);  // Sweeps read whole vectors.
+    bool in_range = true;
+    for (int64_t point = 0; point < x.size(); ++point)
+      in_range &= can_round(x[point], x_norms_[point]);
+    if (in_range) {
+      for (const double squared : x_norms_) lengths_.push_back(std::sqrt(squared));
+      rounded_.emplace(postings_, lengths_);
+      lengths_.resize(x.size() + RoundedPostings::kPadding);
+    }
     if (problem.cosine) {
       for (double& norm : x_norms_) norm = std::sqrt(norm);
       for (double& norm : y_norms_) norm = std::sqrt(norm);
@@ -100,9 +98,11 @@ class InvertedIndex {
     const double largest = std::max(*std::max_element(x_norms_.begin(), x_norms_.end()),
                                     *std::max_element(y_norms_.begin(), y_norms_.end()));
     const double finest = std::min(finest_bit(x), finest_bit(y));
-    if (finest > 0x1p-500 && largest <= 0x1p50 * finest * finest) return;
-    // The estimate and the exact sum each round at most `width` times, by a share of the norms.
-    error_ = 0x1p-50 * (problem.width + 4);
+    if (finest > 0x1p-500 && largest <= 0x1p50 * finest * finest) {
+      step_ = finest * finest;
+    } else {  // The estimate and the exact sum each round `width` times, by a share of the norms.
+      error_ = 0x1p-50 * (problem.width + 4);
+    }
   }
 
   // The number of products in a search of all points by all queries.
@@ -118,8 +118,14 @@ class InvertedIndex {
       for (int64_t point = segment.x_begin; point < segment.x_end; ++point) {
         settle(query, point, nearest);
       }
-    } else if (4 * products.find_postings(postings_, y_[query], segment) > segment.points()) {
-      search_all(segment, query, products, nearest);
+      return;
+    }
+    const int64_t work = products.find_postings(postings_, y_[query], segment);
+    const double squared = problem_.cosine ? y_norms_[query] * y_norms_[query] : y_norms_[query];
+    // A sweep's own cost is that of a product for every 32 points, and of measuring its best.
+    if (work > segment.points() / 32 + 32 * problem_.count(query) && rounded_ && squared > 0 &&
+        can_round(y_[query], squared) && y_[query].size() <= RoundedPostings::kMostWords) {
+      sweep(segment, query, std::sqrt(squared), products, nearest);
     } else {
       search_touched(segment, query, products, nearest);
     }
@@ -129,50 +135,73 @@ class InvertedIndex {
   bool skips(int64_t query, int64_t point) const { return problem_.skip_self && point == query; }
 
   void settle(int64_t query, int64_t point, Nearest& nearest) const {
-    if (!skips(query, point)) nearest.offer({squared_distance(x_[point], y_[query]), point});
+    if (skips(query, point)) return;
+    const double distance = problem_.cosine
+                                ? estimate(query, x_norms_[point], dot(x_[point], y_[query]), 0)
+                                : squared_distance(x_[point], y_[query]);
+    nearest.offer({distance, point});
   }
 
-  // The distance, moved by `error` times its bound. `Real` is a double or Doubles.
-  template <class Real>
-  Real estimate(int64_t query, Real norm, Real dot, double error) const {
+  // The distance, moved by `error` times its bound.
+  double estimate(int64_t query, double norm, double dot, double error) const {
     if (problem_.cosine) return cosine_distance(dot, norm, y_norms_[query]);
     return (norm + y_norms_[query]) * (1 + error) - 2 * dot;
   }
 
-  // Turns from upper bounds to exact distances. Gives the largest lower bound that still matters.
-  double start_settling(int64_t query, Nearest& nearest) const {
-    constexpr double kUnderflow = 0x1p-1000;
-    const double cutoff = nearest.trim().back().distance + kUnderflow;
-    nearest.reset(problem_.count(query));
-    return cutoff;
-  }
-
-  // For a query with common words, a vector sweep over all points beats a list of them.
-  void search_all(Segment segment, int64_t query, Products& products, Nearest& nearest) const {
-    const int64_t size = segment.points();
-    double* const dots = products.dots.data();
-    products.for_each([&](int64_t place, double product) { dots[place] += product; });
-    const auto sweep = [&](double error, auto visit) {
-      for (int64_t place = 0; place < size; place += kDoubles) {
-        const Doubles norms = load<Doubles>(&x_norms_[segment.x_begin + place]);
-        visit(estimate(query, norms, load<Doubles>(dots + place), error), segment.x_begin + place);
+  // For a query with common words: bounds for all points, and exact distances for those left.
+  void sweep(Segment segment, int64_t query, double norm, Products& products,
+             Nearest& nearest) const {
+    constexpr double kOne = RoundedPostings::kOne;
+    const double error = RoundedPostings::error(products.words.size());
+    const bool cosine = problem_.cosine;
+    // The distance for a sum that is `side` times the error too low. It covers float32's rounding.
+    const auto bound = [&]<class Real, class Scalar>(Real length, Real sum,
+                                                     Scalar side) HOPGT_INLINED {
+      const Real similarity =
+          (sum + static_cast<Scalar>(side * error)) * static_cast<Scalar>(1 / kOne);
+      if (cosine) return 1 - similarity;
+      const Real squares = length * length + static_cast<Scalar>(norm * norm);
+      return squares * static_cast<Scalar>(1 - side * 0x1p-19) -
+             length * similarity * static_cast<Scalar>(2 * norm);
+    };
+    products.candidates.clear();
+    Floats limit = splat<Floats>(kLargest);
+    auto least_sum = splat<RoundedPostings::Shorts>(INT16_MIN);
+    const auto offer = [&](int64_t point, double sum) {
+      if (point >= segment.x_end || skips(query, point)) return;
+      double lower = bound(double{lengths_[point]}, sum, 1.0),
+             upper = bound(double{lengths_[point]}, sum, -1.0);
+      // Counts tie in thousands. On their grid the bounds meet, and the index decides.
+      if (step_ > 0)
+        lower = std::ceil(lower / step_) * step_, upper = std::floor(upper / step_) * step_;
+      if (nearest.bound() < Neighbor{lower, point}) return;
+      products.candidates.push_back({lower, point});
+      nearest.offer({upper, point});
+      const double last = std::min<double>(nearest.bound().distance, kLargest);
+      limit = splat<Floats>(last);
+      if (cosine)
+        least_sum = splat<RoundedPostings::Shorts>(
+            std::max<double>((1 - last) * kOne - error - 1, INT16_MIN));
+    };
+    const auto offer_near = [&](int64_t first, auto sums) HOPGT_INLINED {
+      const Floats values = __builtin_convertvector(__builtin_convertvector(sums, Ints), Floats);
+      const Floats lower = bound(load<Floats>(&lengths_[first]), values, 1.f);
+      for (unsigned bits = at_most(lower, limit); bits; bits &= bits - 1) {
+        offer(first + std::countr_zero(bits), values[std::countr_zero(bits)]);
       }
     };
-    // NaN is never near.
-    store(dots + size, splat<Doubles>(std::nan("")));
-    if (problem_.skip_self) dots[query - segment.x_begin] = std::nan("");
-    sweep(error_, [&](Doubles distances, int64_t point) {
-      nearest.add_later(distances, simd::iota<Longs>() + point);
-    });
-    if (error_ > 0) {
-      const Doubles cutoff = splat<Doubles>(start_settling(query, nearest));
-      sweep(-error_, [&](Doubles distances, int64_t point) {
-        for (unsigned bits = at_most(distances, cutoff); bits != 0; bits &= bits - 1) {
-          settle(query, point + std::countr_zero(bits), nearest);
-        }
-      });
-    }
-    std::fill_n(dots, size + kDoubles, 0);
+    rounded_->sweep(products.words, norm, segment, products.sums.data(),
+                    [&](int64_t first, auto sums) HOPGT_INLINED {
+                      if (!simd::any(sums >= least_sum)) return;
+                      offer_near(first, simd::half<0>(sums));
+                      offer_near(first + kFloats, simd::half<1>(sums));
+                    });
+    const Neighbor last = nearest.trim().back();
+    std::erase_if(products.candidates, [&](Neighbor candidate) { return last < candidate; });
+    for (const Neighbor& candidate : products.candidates)
+      __builtin_prefetch(x_[candidate.index].data());
+    nearest.reset(problem_.count(query));
+    for (const Neighbor& candidate : products.candidates) settle(query, candidate.index, nearest);
   }
 
   void search_touched(Segment segment, int64_t query, Products& products, Nearest& nearest) const {
@@ -180,11 +209,13 @@ class InvertedIndex {
     double* const dots = products.dots.data();
     uint8_t* const is_touched = products.is_touched.data();
     int32_t* end = products.touched.data();
-    products.for_each([&](int64_t place, double product) {
-      dots[place] += product;
-      *end = static_cast<int32_t>(first + place);
-      end += !std::exchange(is_touched[place], 1);
-    });
+    for (const auto [word, postings] : products.words) {  // In feature order.
+      for (const auto [point, value] : postings) {
+        dots[point - first] += unfused_product(value, word.value);
+        *end = static_cast<int32_t>(point);
+        end += !std::exchange(is_touched[point - first], 1);
+      }
+    }
     const std::span<const int32_t> touched(products.touched.data(), end);
     const auto bound = [&](int64_t point, double error) {
       return estimate(query, x_norms_[point], dots[point - first], error);
@@ -205,7 +236,9 @@ class InvertedIndex {
       if (!skips(query, point)) nearest.offer({bound(point, error_), point});
     }
     if (error_ > 0) {
-      const double cutoff = start_settling(query, nearest);
+      // Those were upper bounds. The term allows for underflow.
+      const double cutoff = nearest.trim().back().distance + 0x1p-1000;
+      nearest.reset(problem_.count(query));
       const auto settle_if_near = [&](int64_t point) {
         const bool is_near = bound(point, -error_) <= cutoff;
         if (is_near) settle(query, point, nearest);
@@ -222,7 +255,9 @@ class InvertedIndex {
   const SparseRows postings_;
   std::vector<double> x_norms_, y_norms_;  // Squared, unless for the cosine distance.
   std::vector<int32_t> by_norm_;           // Within each graph. By index for the cosine distance.
-  double error_ = 0;
+  std::vector<float> lengths_;             // The norms, rounded and padded.
+  std::optional<RoundedPostings> rounded_;
+  double error_ = 0, step_ = 0;  // If there is a step, every squared distance is a multiple of it.
 };
 
 bool looks_sparse(const Problem& problem) {

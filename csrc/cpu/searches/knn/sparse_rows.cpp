@@ -27,6 +27,21 @@ void for_each_nonzero(const Real* row, int64_t width, Visit visit) {
   }
 }
 
+using Entries = std::span<const SparseRows::Entry>;
+
+double sum_in_order(Entries a, Entries b, auto term) {
+  double sum = 0;
+  size_t i = 0, j = 0;
+  while (i < a.size() && j < b.size()) {
+    const bool in_a = a[i].index <= b[j].index, in_b = b[j].index <= a[i].index;
+    sum += term(a[i].value * in_a, b[j].value * in_b);
+    i += in_a;
+    j += in_b;
+  }
+  for (const auto& entry : i < a.size() ? a.subspan(i) : b.subspan(j)) sum += term(entry.value, 0);
+  return sum;
+}
+
 }  // namespace
 
 SparseRows::SparseRows(const Features& features, int threads) {
@@ -93,21 +108,12 @@ double sampled_density(const View& matrix) {
   return static_cast<double>(nonzeros) / (samples * matrix.shape[1]);
 }
 
-double squared_distance(std::span<const SparseRows::Entry> a,
-                        std::span<const SparseRows::Entry> b) {
-  double sum = 0;
-  size_t i = 0, j = 0;
-  while (i < a.size() && j < b.size()) {
-    const bool in_a = a[i].index <= b[j].index, in_b = b[j].index <= a[i].index;
-    const double gap = a[i].value * in_a - b[j].value * in_b;
-    sum += unfused_product(gap, gap);
-    i += in_a;
-    j += in_b;
-  }
-  for (const auto& entry : i < a.size() ? a.subspan(i) : b.subspan(j)) {
-    sum += unfused_product(entry.value, entry.value);
-  }
-  return sum;
+double dot(Entries a, Entries b) {
+  return sum_in_order(a, b, [](double x, double y) { return unfused_product(x, y); });
+}
+
+double squared_distance(Entries a, Entries b) {
+  return sum_in_order(a, b, [](double x, double y) { return unfused_product(x - y, x - y); });
 }
 
 }  // namespace hopgt::knn

@@ -35,7 +35,8 @@ struct SparseRows {
 // The share of non-zeros in a sample of the rows of a dense matrix.
 double sampled_density(const View& matrix);
 
-// The exact one. Skipping the features where both are zero changes no rounding.
+// Exact. Skipping the features where both are zero changes no rounding.
+double dot(std::span<const SparseRows::Entry> a, std::span<const SparseRows::Entry> b);
 double squared_distance(std::span<const SparseRows::Entry> a, std::span<const SparseRows::Entry> b);
 
 }  // namespace hopgt::knn
