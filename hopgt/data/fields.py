@@ -1,5 +1,6 @@
 """The fields that a graph has, whatever its source."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -15,14 +16,20 @@ VALIDATION_SHARE = 0.2
 
 
 def is_labelled(y: Tensor) -> Tensor:
-    return y >= 0 if y.dim() == 1 else ~y.isnan().any(1)
+    if not y.is_floating_point():
+        return y >= 0
+    return ~y.isnan() if y.dim() == 1 else ~y.isnan().any(1)
+
+
+def are_nearly_unique(labels: Tensor) -> bool:
+    return len(labels.unique()) > max(len(labels) / 2, 20)
 
 
 def stratified_split(y: Tensor, nodes: Tensor, shares: tuple[float, ...], seed: int) -> Tensor:
     """Deals `nodes` into parts 0, 1, ...; the others get -1.
 
     Each class, or each set of classes, is dealt in the given shares. Its first node goes to part
-    0, so that no class is tested without having been trained on.
+    0, so that no class is tested without having been trained on, unless most are that rare.
     """
     nodes = nodes[torch.randperm(len(nodes), generator=torch.Generator().manual_seed(seed))]
     classes = y[nodes] if y.dim() == 1 else y[nodes].unique(dim=0, return_inverse=True)[1]
@@ -31,12 +38,14 @@ def stratified_split(y: Tensor, nodes: Tensor, shares: tuple[float, ...], seed: 
     # Multiples of the golden ratio fill [0, 1) evenly over any run, however short.
     position = torch.arange(len(nodes), dtype=torch.float64) * 0.6180339887498949 % 1
     part = torch.bucketize(position, torch.tensor(shares[:-1]).double().cumsum(0), right=True)
-    if y.dim() == 1:
+    if not y.is_floating_point() and not are_nearly_unique(classes):
         part[classes.diff(prepend=classes.new_tensor([-1])) != 0] = 0
     return torch.full((len(y),), -1).index_put_((nodes,), part)
 
 
-def set_labels(store: Any, y: Tensor, classes: list[str], split: Tensor | None, seed: int) -> None:
+def set_labels(
+    store: Any, y: Tensor, classes: list[str] | None, split: Tensor | None, seed: int
+) -> None:
     """`split` holds indices into SPLITS, or -1. What it lacks is drawn from `seed`."""
     labelled = is_labelled(y)
 
@@ -51,24 +60,31 @@ def set_labels(store: Any, y: Tensor, classes: list[str], split: Tensor | None, 
     split = split.where(labelled, -1)
     if (split == 0).any() and not (split == 1).any():
         split = draw(split == 0, (1 - VALIDATION_SHARE, VALIDATION_SHARE)).maximum(split)
-    store.y, store.classes = y, classes
+    store.y = y
+    if classes is not None:
+        store.classes = classes
     for index, name in enumerate(SPLITS):
         store[f"{name}_mask"] = split == index
 
 
-def set_relations(
-    data: HeteroData, relations: dict[tuple[str, str, str], Tensor], directed: bool
-) -> None:
-    """Stores the relations in sorted order, each with its reverse unless `directed`."""
-    relations = dict(relations)
+def set_relations(data: HeteroData, relations: Mapping[Any, Any], directed: bool) -> None:
+    """Stores the relations in sorted order, each with its reverse unless `directed`.
+
+    A relation is its `edge_index`, or a mapping with that and its features.
+    """
+    stores = {
+        key: {"edge_index": r} if torch.is_tensor(r) else dict(r) for key, r in relations.items()
+    }
     if not directed:
-        for (source, name, destination), edge_index in list(relations.items()):
+        for (source, name, destination), store in list(stores.items()):
             reverse = destination, f"rev_{name}", source
-            if reverse in relations:
+            if reverse in stores:
                 raise ValueError(
                     f"the relation {'__'.join(reverse)} has the name of the reverse that is added "
                     f"for {name}: remove it, or read the graph as directed"
                 )
-            relations[reverse] = edge_index.flip(0)
-    for relation in sorted(relations):
-        data[relation].edge_index = relations[relation]
+            stores[reverse] = {**store, "edge_index": store["edge_index"].flip(0)}
+    for relation in sorted(stores):
+        data[relation].update(stores[relation])
+        # PyG's link to the graph is weak, and `read_tables(path)[relation].num_edges` needs it.
+        vars(data[relation])["_parent"] = lambda: data

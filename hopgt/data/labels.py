@@ -13,25 +13,68 @@ from torch import Tensor
 from hopgt.data import cells
 from hopgt.data.fields import SPLITS, is_labelled
 from hopgt.data.files import Table, is_list
+from hopgt.data.numbers import DecimalMarks, are_whole, parse_numbers
 
 LABEL_SEPARATOR = "|"
-PLACEHOLDERS = ("na", "n/a", "nan", "null", "-1", "?")
+_MISSING = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"])  # "None" is a class.
 SPLIT_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 _TRUTHS = {"true": 1, "t": 1, "yes": 1, "1": 1, "1.0": 1}
 _TRUTHS |= dict.fromkeys(["false", "f", "no", "0", "0.0", ""], 0)
 
 
-def read_labels(table: Table) -> tuple[Tensor, list[str]]:
-    """`y` and the classes. `y` is [rows], or [rows, classes] if any row has a list of labels."""
-    column = table.columns["label"]
+def read_labels(table: Table, name: str) -> tuple[Tensor, list[str] | None] | None:
+    """`y` and the classes, or None without any label.
+
+    `y` is int64 [rows] for classes, float32 [rows, classes] for lists of them, and float64 [rows]
+    for numbers with fractions, which have no classes.
+    """
+    column = table.columns[name]
     if is_list(column.type):
-        return _read_label_sets(table, column.combine_chunks(), np.asarray(column.is_valid()))
-    text = cells.names(table, "label")
+        found = _read_label_sets(table, column.combine_chunks(), np.asarray(column.is_valid()))
+        return found if found[1] else None
+    text = cells.names(table, name)
+    is_missing = pc.is_in(pc.ascii_lower(text), _MISSING)
+    original, text = text, pc.if_else(is_missing, "", text)
     labelled = np.asarray(pc.not_equal(text, ""))
-    if pc.any(pc.match_substring(text, LABEL_SEPARATOR)).as_py():
+    if not labelled.any():
+        return None
+    distinct = text.filter(pa.array(labelled)).unique()
+    values, plain = parse_numbers(distinct)
+    # Beside commas between cells, "1,2" is two labels.
+    is_number = np.isfinite(values) & ~(
+        (table.separator in (",", None)) & cells.matches(plain, ",")
+    )
+    if is_number.mean() >= 0.9 and not are_whole(values[is_number]):
+        row = cells.positions(text, distinct)
+        cause = "is not a finite number like the others; correct it, or empty it"
+        table.refuse(labelled & ~is_number[row], lambda i: f"the label {text[i].as_py()!r} {cause}")
+        marks = DecimalMarks(table)
+        marks.see_both(name, plain.take(pa.array(row, mask=~labelled)))
+        marks.check()
+        return torch.from_numpy(np.where(labelled, values[row], np.nan)), None
+    if not is_number.all() and (index := cells.first(is_missing)) is not None:
+        cause = (
+            f"the label {original[index].as_py()!r} is read as no label; rename it if it is a class"
+        )
+        warnings.warn(str(table.error(index, cause)), stacklevel=2)
+    if _has_label_sets(table, text, labelled):
         return _read_label_sets(table, pc.split_pattern(text, LABEL_SEPARATOR), labelled)
     classes = _classes(table, text, np.arange(len(table)))
     return torch.from_numpy(cells.positions(text, pa.array(classes, pa.string()))), classes
+
+
+def _has_label_sets(table: Table, text: pa.Array, labelled: np.ndarray) -> bool:
+    """A rare bar may be part of a class's name, unless its parts are classes too."""
+    has_bar = np.asarray(pc.match_substring(text, LABEL_SEPARATOR))
+    if not has_bar.any() or has_bar.sum() > 0.02 * labelled.sum():
+        return bool(has_bar.any())
+    parts = pc.list_flatten(pc.split_pattern(text.filter(pa.array(has_bar)), LABEL_SEPARATOR))
+    are_classes = bool(pc.any(pc.is_in(pc.utf8_trim_whitespace(parts), text)).as_py())
+    index = int(has_bar.argmax())
+    reading = "several labels, which makes the task multi-label" if are_classes else "one class"
+    cause = f"the label {text[index].as_py()!r} is read as {reading}"
+    warnings.warn(str(table.error(index, cause)), stacklevel=2)
+    return are_classes
 
 
 def split_columns(table: Table) -> dict[str, int | None]:
@@ -68,8 +111,8 @@ def _stated_parts(table: Table, name: str, part: int | None) -> Tensor:
         words, expected = {w: part if true else -1 for w, true in _TRUTHS.items()}, "true or false"
     text = cells.names(table, name)
     word = cells.positions(pc.ascii_lower(text), pa.array(list(words)))
-    for index in np.flatnonzero(word < 0)[:1]:
-        raise table.error(index, f"the {name} is {text[index].as_py()!r}, not {expected}")
+    word = np.where(cells.is_gap(text), [*words].index(""), word)
+    table.refuse(word < 0, lambda i: f"the {name} is {text[i].as_py()!r}, not {expected}")
     return torch.tensor(list(words.values()))[word]
 
 
@@ -104,7 +147,9 @@ def _classes(table: Table, text: pa.Array, owner: np.ndarray) -> list[str]:
         parts = [part.strip() for part in re.split("[,;]", label)]
         if re.fullmatch(r"\[.*,.*\]", label) or (len(parts) > 1 and set(parts) <= distinct.keys()):
             raise error(label, f"may be several labels; separate labels with {LABEL_SEPARATOR}")
-        if plain in PLACEHOLDERS:
+        if plain == "-1" and not any(
+            re.fullmatch(r"-[0-9]+(\.0*)?", x) for x in distinct.keys() - {label}
+        ):
             cause = "is read as a class; leave the cell empty where a node has no label"
             warnings.warn(str(error(label, cause)), stacklevel=2)
     numbers = {label for label in distinct if re.fullmatch(r"-?[0-9]+(\.0*)?", label)}

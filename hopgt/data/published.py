@@ -44,6 +44,7 @@ def _entities(root: Path, name: str, directed: bool) -> HeteroData:
         source[f"{part}_mask"] = torch.isin(torch.arange(source.num_nodes), nodes)
     data = HeteroData()
     _copy_nodes(source, data["entity"])
+    data["entity"].numbered = True  # PyG orders them anew each time that it builds its cache.
     # An odd edge type is the reverse of the even one before it.
     relations = {
         ("entity", f"relation{kind // 2}", "entity"): source.edge_index[:, source.edge_type == kind]

@@ -28,6 +28,7 @@ def write_tables(data: HeteroData, path: str | Path) -> None:
             src, dst = edge_index.numpy(force=True)
             tables["edges", f"{source}__{name}__{destination}"] = pa.table(
                 {"src": ids[source].take(src), "dst": ids[destination].take(dst)}
+                | _feature_columns(data[source, name, destination], "edge_attr")
             )
     for _, name in tables:
         if Path(name).name != name or name.startswith("."):
@@ -41,16 +42,26 @@ def write_tables(data: HeteroData, path: str | Path) -> None:
 def _node_table(store: Any, ids: pa.Array) -> pa.Table:
     columns = {"id": ids}
     if "y" in store:
-        y, classes = store.y.numpy(force=True), np.array(store.classes)
+        labels = y = store.y.numpy(force=True)
         unlabelled = ~is_labelled(store.y).numpy(force=True)
-        labels = classes[y] if y.ndim == 1 else [classes[row == 1].tolist() for row in y]
+        if "classes" in store:
+            classes = np.array(store.classes)
+            labels = classes[y] if y.ndim == 1 else [classes[row == 1].tolist() for row in y]
         columns["label"] = pa.array(labels, mask=unlabelled)
         masks = [store[f"{name}_mask"].numpy(force=True) for name in SPLITS]
         columns["split"] = pa.array(np.select(masks, SPLITS, ""))
-    if "x" in store:
+    if "x" in store and "feature_names" not in store:
         x = store.x.numpy(force=True)
-        if "feature_names" in store:
-            columns |= dict(zip(store.feature_names, x.T, strict=True))
-        else:
-            columns["x"] = pa.FixedSizeListArray.from_arrays(x.reshape(-1), x.shape[1])
-    return pa.table(columns)
+        columns["x"] = pa.FixedSizeListArray.from_arrays(x.reshape(-1), x.shape[1])
+    return pa.table(columns | _feature_columns(store, "x"))
+
+
+def _feature_columns(store: Any, matrix: str) -> dict[str, Any]:
+    columns = {}
+    if "feature_names" in store:
+        columns = dict(zip(store.feature_names, store[matrix].numpy(force=True).T, strict=True))
+    for place, (name, words) in enumerate(store.get("categories", {}).items()):
+        codes = store.codes[:, place].numpy(force=True)
+        indices = pa.array(codes, pa.int32(), mask=codes < 0)
+        columns[name] = pa.DictionaryArray.from_arrays(indices, pa.array(words, pa.string()))
+    return columns

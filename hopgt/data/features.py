@@ -1,0 +1,218 @@
+"""Decides what kind each column is, and turns it into numbers or categories."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from hopgt.data import cells, dates, numbers
+from hopgt.data.files import Table
+from hopgt.data.problems import Problems
+
+NUMBER, CATEGORY, LEFT_OUT, DATE = "number", "category", "left out", "date "  # And its form.
+_NAMES_A_KEY = re.compile(
+    r"(?i:(^|[\W_])(id|key|code|zip|zipcode|postcode|plz))$|[a-z](ID|Id|Key|Code|Zip)$"
+)
+
+
+@dataclass
+class Features:
+    """The features of one table."""
+
+    numbers: dict[str, np.ndarray] = field(default_factory=dict)  # NaN in a gap.
+    codes: dict[str, np.ndarray] = field(default_factory=dict)  # Into `categories`, or -1.
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)  # By column. Plain numbers have no entry.
+
+    def store_in(self, store: Any, matrix: str, rows: Any = slice(None)) -> None:
+        """`matrix` is "x" or "edge_attr"."""
+        if columns := [*self.numbers.values()]:
+            is_fine = any(map(numbers.needs_float64, columns))
+            x = np.empty((len(columns[0]), len(columns)), np.float64 if is_fine else np.float32)
+            for start in range(0, len(columns), 16):  # Columns become rows a cache line at a time.
+                x[:, start : start + 16] = np.stack(columns[start : start + 16], dtype=x.dtype).T
+            store[matrix], store.feature_names = torch.from_numpy(x[rows]), [*self.numbers]
+        if self.codes:
+            store.codes = torch.from_numpy(np.stack([*self.codes.values()], 1)[rows])
+            store.categories = self.categories
+        if self.kinds:
+            store.kinds = self.kinds
+
+
+def read_features(
+    table: Table, columns: list[str], stated: Mapping[str, str], problems: Problems
+) -> Features:
+    """`stated` gives the kinds of some columns, and the others are told from their cells."""
+    reader = _Reader(table)
+    for name in columns:
+        with problems.noted():
+            reader.read(name, stated.get(name))
+    with problems.noted():
+        reader.marks.check()
+    if dropped := [
+        name for name in columns if reader.found.kinds.get(name) == LEFT_OUT and name not in stated
+    ]:
+        message = (
+            f"{table.path}: left out {', '.join(map(repr, dropped))}, as nearly every row differs"
+        )
+        warnings.warn(message, stacklevel=2)
+    return reader.found
+
+
+class _Column:
+    """A column's distinct texts, so that each is looked at once."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        encoded = cells.as_text(table, name, table.columns[name]).dictionary_encode()
+        self.distinct, self.of_row = encoded.dictionary, np.asarray(encoded.indices)
+        self.is_gap = np.asarray(cells.is_gap(self.distinct))
+        self.filled = self.distinct.filter(pa.array(~self.is_gap))
+
+    def by_row(self, of_filled: np.ndarray) -> np.ndarray:
+        values = np.full(len(self.distinct), np.nan)
+        values[~self.is_gap] = of_filled
+        return values[self.of_row]
+
+
+class _Reader:
+    def __init__(self, table: Table) -> None:
+        self.table, self.found, self.marks = table, Features(), numbers.DecimalMarks(table)
+
+    def read(self, name: str, kind: str | None) -> None:
+        table, stored = self.table, self.table.columns[name]
+        if pa.types.is_dictionary(stored.type):  # pandas' categories.
+            table.columns[name], kind = stored.cast(stored.type.value_type), kind or CATEGORY
+        if kind == LEFT_OUT:
+            self.found.kinds[name] = kind
+        elif kind == CATEGORY:
+            self._add_category(name, _Column(table, name), may_drop=False)
+        elif pa.types.is_duration(stored.type):
+            self._add_numbers(name, dates.seconds_of(stored))
+        elif pa.types.is_temporal(stored.type):
+            self._add_dates(name, dates.seconds_of(stored), dates.ISO)
+        elif kind and kind.startswith(DATE):
+            column, form = _Column(table, name), kind.removeprefix(DATE)
+            values = dates.parse_dates(column.filled, form)
+            self._add_dates(name, self._complete(name, column, values, f"a date as {form}"), form)
+        elif (values := numbers.plain_numbers(table, name, self.marks)) is None:
+            self._read_text(name, _Column(table, name), kind)
+        elif kind is None and self._holds_names(name, values):
+            self._add_category(name, _Column(table, name))
+        else:
+            self._add_numbers(name, values)
+
+    def _read_text(self, name: str, column: _Column, kind: str | None) -> None:
+        table = self.table
+        values, plain = numbers.parse_numbers(column.filled)
+        by_row = column.by_row(values)
+        # Parquet states its types, so its text is not taken for numbers.
+        share = np.isfinite(by_row).sum() / max((~column.is_gap[column.of_row]).sum(), 1)
+        is_number = bool(table.separator and share >= 0.9) or not len(column.filled)
+        if kind == NUMBER or (is_number and not self._holds_names(name, by_row)):
+            by_row = self._complete(name, column, values, "a number like the others")
+            place = (np.cumsum(~column.is_gap) - 1)[column.of_row]
+            self.marks.see_both(
+                name, plain.take(pa.array(place, mask=column.is_gap[column.of_row]))
+            )
+            self._add_numbers(name, by_row)
+        elif readings := dates.readings(column.filled):
+            (form, values), *others = readings.items()
+            for other, differ in ((o, np.abs(v - values) > 0) for o, v in others):
+                for index in np.flatnonzero(column.by_row(differ) == 1)[:1]:
+                    raise table.error(
+                        index,
+                        f"{table.columns[name][index].as_py()!r} in column {name!r} may be "
+                        f"{form} or {other}, and no row tells the day from the month; write "
+                        "dates as 2024-12-31, or give their form under `dates` in graph.toml",
+                    )
+            self._add_dates(
+                name, self._complete(name, column, values, "a date like the others"), form
+            )
+        else:
+            self._add_category(name, column)
+
+    def _holds_names(self, name: str, values: np.ndarray) -> bool:
+        """Whole numbers that a header calls keys, or that are written with leading zeros."""
+        if not numbers.are_whole(values):
+            return False
+        if _NAMES_A_KEY.search(self.table.headers[name]):
+            return True
+        if not self.table.separator:
+            return False
+        text = self.table.columns[name]
+        suspects = np.asarray(pc.starts_with(text, "0")) & (values >= 1)
+        # Months and hours are padded to two digits.
+        return bool(
+            suspects.any() and cells.matches(text.filter(pa.array(suspects)), r"^0\d\d+$").any()
+        )
+
+    def _complete(
+        self, name: str, column: _Column, values: np.ndarray, expected: str
+    ) -> np.ndarray:
+        def cause(index: int) -> str:
+            cell = column.distinct[column.of_row[index]].as_py()[:40]
+            return f"the feature {name!r} is {cell!r}, not {expected}; correct it, or empty it"
+
+        self.table.refuse(column.by_row(np.isnan(values)) == 1, cause)
+        return column.by_row(values)
+
+    def _add_numbers(self, name: str, values: np.ndarray) -> None:
+        table = self.table
+        if name in self.found.numbers:
+            raise ValueError(f"{table.path}: two features are named {name!r}; rename a column")
+        largest = np.abs(values).max(initial=0)
+        if not largest < 2**53:  # Gaps lead here too.
+            table.refuse(
+                np.abs(values) > np.finfo(np.float32).max,
+                lambda i: (
+                    f"the feature {name!r} is {str(table.columns[name][i].as_py())!r}, "
+                    "past the range of float32; correct it, or empty it"
+                ),
+            )
+            if np.isnan(largest):
+                self.found.kinds.setdefault(name, NUMBER)
+            if (np.abs(values) >= 2**53).any() and np.nanmax(values) - np.nanmin(values) < 2**20:
+                message = (
+                    f"{table.path}: column {name!r} has over 15 digits, and the last are rounded"
+                )
+                warnings.warn(message, stacklevel=2)
+        self.found.numbers[name] = values
+
+    def _add_dates(self, name: str, seconds: np.ndarray, form: str) -> None:
+        for part, values in zip(dates.PARTS, dates.with_calendar(seconds), strict=True):
+            self._add_numbers(name + part, values)
+            self.found.kinds.pop(name + part, None)
+        self.found.kinds[name] = DATE + form
+
+    def _add_category(self, name: str, column: _Column, may_drop: bool = True) -> None:
+        self._refuse_open_quote(name, column)
+        words = pc.utf8_lower(cells.without_point_zero(column.distinct))
+        is_empty = column.is_gap if _is_numbered(column) else np.asarray(pc.equal(words, ""))
+        known = words.filter(pa.array(~is_empty)).unique().sort()
+        codes = cells.positions(words, known)[column.of_row]
+        if may_drop and len(known) >= 10 and len(known) > 0.9 * (codes >= 0).sum():
+            self.found.kinds[name] = LEFT_OUT
+            return
+        self.found.kinds[name] = CATEGORY
+        self.found.codes[name], self.found.categories[name] = codes, known.to_pylist()
+
+    def _refuse_open_quote(self, name: str, column: _Column) -> None:
+        """One that is never closed takes the rest of the file, row after row, into its cell."""
+        table = self.table
+        if table.separator and len(table):
+            below = column.distinct[column.of_row[-1]].as_py().splitlines()[1:]
+            if below and all(
+                line.count(table.separator) >= len(table.headers) - 1 for line in below if line
+            ):
+                raise table.error(-1, f"the {name} holds a line break; is a quote left open?")
+
+
+def _is_numbered(column: _Column) -> bool:
+    """Among numbers NA is a gap, but among words it may be Namibia."""
+    return bool(cells.matches(column.filled, r"^-?[\d.]+$").all())

@@ -1,0 +1,139 @@
+"""Ids, and the columns that point to them."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hopgt.data import cells
+from hopgt.data.files import Table
+
+_ROUNDED = r"^\d(\.\d+)?[eE]\+\d+$|^\d{16,}\.0+$"  # What spreadsheets and pandas make of long keys.
+_WAS_ROUNDED = "may have been rounded on its way; export the column as text"
+
+
+def read_ids(table: Table, name: str) -> pa.Array:
+    _refuse_inexact_floats(table, name)
+    return cells.names(table, name)
+
+
+def check_ids(table: Table, name: str, ids: pa.Array) -> None:
+    table.refuse(pc.equal(ids, ""), lambda _: "the id is empty")
+    if table.separator:
+        _refuse_stray_rows(table, name, ids)
+    earliest = cells.positions(ids, ids)
+    table.refuse(
+        earliest != np.arange(len(ids)),
+        lambda i: f"the id {ids[i].as_py()!r} repeats that of row {table.rows[earliest[i]]}",
+    )
+
+
+def _refuse_stray_rows(table: Table, name: str, ids: pa.Array) -> None:
+    """Lines of a text file that have the right number of cells, and yet are no nodes."""
+
+    def cause(index: int) -> str:
+        text = ids[index].as_py()
+        return (
+            f"{text!r} is a Markdown fence; remove it"
+            if text[0] in "`~"
+            else f"the id {text!r} {_WAS_ROUNDED}"
+        )
+
+    table.refuse(cells.matches(ids, f"^(```+|~~~+)$|{_ROUNDED}"), cause)
+    index = cells.first(pc.equal(pc.utf8_lower(ids), name.lower()))
+    if index is not None and len(table.columns) > 1:  # Alone, it may be a word of a vocabulary.
+        row = {name.lower(): column[index].as_py() for name, column in table.columns.items()}
+        if all(cell.strip().lower() == name for name, cell in row.items()):
+            raise table.error(index, "the header is repeated; remove it")
+
+
+def _refuse_inexact_floats(table: Table, name: str) -> None:
+    if pa.types.is_floating(table.columns[name].type):
+        values = np.asarray(table.columns[name])
+        is_inexact = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        table.refuse(
+            is_inexact, lambda i: f"the {name} {values[i]:.0f} is a float, and {_WAS_ROUNDED}"
+        )
+
+
+@dataclass
+class Ids:
+    """Those of one node type. The ones that `unknown_ids` adds come last."""
+
+    node_type: str
+    values: pa.Array
+
+    def find(self, table: Table, name: str, unknown_ids: str, may_be_empty: bool) -> np.ndarray:
+        """The node of each key in a column, or -1 for no edge."""
+        column = table.columns[name]
+        cells.as_text(table, name, column[:0])  # Checks the type.
+        if pa.types.is_null(column.type):
+            column = column.cast(pa.string())
+        _refuse_inexact_floats(table, name)
+        # Each distinct value is made text, and looked up, once.
+        encoded = column.dictionary_encode().combine_chunks()
+        keys = pa.concat_arrays([cells.as_text(table, name, encoded.dictionary), pa.array([""])])
+        of_row = np.asarray(encoded.indices.cast(pa.int32()).fill_null(len(keys) - 1))
+        nodes = cells.positions(keys, self.values)
+        if (nodes[:-1] < 0).any() or encoded.null_count:
+            nodes = self._settle(table, name, keys, of_row, nodes, unknown_ids, may_be_empty)
+        return nodes[of_row]
+
+    def _settle(
+        self,
+        table: Table,
+        name: str,
+        keys: pa.Array,
+        of_row: np.ndarray,
+        nodes: np.ndarray,
+        unknown_ids: str,
+        may_be_empty: bool,
+    ) -> np.ndarray:
+        def refuse(is_bad: np.ndarray, cause: str) -> None:
+            table.refuse(
+                is_bad[of_row], lambda i: f"{name} {keys[of_row[i]].as_py()[:60]!r} {cause}"
+            )
+
+        refuse((nodes < 0) & cells.matches(keys, _ROUNDED), _WAS_ROUNDED)
+        plain = cells.without_point_zero(keys)
+        nodes = np.where(
+            nodes < 0, cells.positions(plain, cells.without_point_zero(self.values)), nodes
+        )
+        is_empty = (nodes < 0) & np.asarray(
+            cells.is_gap(keys) if may_be_empty else pc.equal(keys, "")
+        )
+        is_unknown = (nodes < 0) & ~is_empty & (np.bincount(of_row, minlength=len(keys)) > 0)
+        alike = cells.positions(_loosely(plain), _loosely(self.values))
+
+        def cause(index: int) -> str:
+            key = of_row[index]
+            if is_empty[key]:
+                return f"{name} is empty"
+            hint = f", though {self.values[alike[key]].as_py()!r} is" if alike[key] >= 0 else ""
+            return f"{name} {keys[key].as_py()[:60]!r} is not an id of {self.node_type}{hint}"
+
+        is_bad = (is_empty & (not may_be_empty)) | (is_unknown & (unknown_ids == "error"))
+        table.refuse(is_bad[of_row], cause)
+        if not is_unknown.any():
+            return nodes
+        rows, new = (
+            int(is_unknown[of_row].sum()),
+            plain.filter(pa.array(is_unknown)).unique().sort(),
+        )
+        outcome = f"dropped {rows:,} edges to {len(new):,} unknown ids of {self.node_type}"
+        if unknown_ids == "add":
+            outcome = f"added {len(new):,} nodes of {self.node_type}, for {rows:,} edges"
+        for index in np.flatnonzero((is_unknown & (alike >= 0))[of_row])[:1]:
+            outcome += f"; in row {table.rows[index]}, {cause(index)}"
+        warnings.warn(f"{table.path}, column {name!r}: {outcome}", stacklevel=2)
+        if unknown_ids == "add":
+            nodes = np.where(is_unknown, len(self.values) + cells.positions(plain, new), nodes)
+            self.values = pa.concat_arrays([self.values, new])
+        return nodes
+
+
+def _loosely(text: pa.Array) -> pa.Array:
+    """Without the letter case and leading zeros that a spreadsheet may have changed."""
+    return pc.utf8_ltrim(pc.utf8_lower(text), "0")
