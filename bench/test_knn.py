@@ -151,7 +151,9 @@ CASES = {
 }
 # Fewer points should never take markedly longer, wherever the route changes.
 CASES |= {
-    f"sizes: {name}, {points:,} × {width}": Case(distribution=name, points=points, width=width, peers=(), avx2=False, slow=True)
+    f"sizes: {name}, {points:,} × {width}": Case(
+        distribution=name, points=points, width=width, peers=(), avx2=False, slow=True
+    )
     for name, width in [("flights", 10), ("surface", 16), ("surface", 48), ("200 clusters", 64)]
     + [("Gaussian", width) for width in (3, 5, 8, 12)]
     for points in (1000, 2000, 4000, 8000, 8200, 16_000, 17_000, 32_000, 65_000, 66_000)

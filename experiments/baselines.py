@@ -1,91 +1,89 @@
-"""PyG's GCN and R-GCN, between the input projection and the training loop of hopgt's models."""
+"""What users would try otherwise: scikit-learn's boosting, and PyG's GraphSAGE. Both are untuned."""
 
-from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor, nn
-from torch_geometric.nn import GCNConv, RGCNConv
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
+import torch
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from torch import Tensor
+from torch_geometric.nn import GraphSAGE
 from torch_geometric.utils import to_torch_csr_tensor
 
-from hopgt.models import Graph, GraphModel, ModelSettings, Output
-from hopgt.models.graph import NodeInputs
-from hopgt.models.receptive_field import Block, receptive_field
-from hopgt.nn.dropout import Dropout
+import hopgt
+from hopgt.models import Graph, GraphModel, ModelSettings, Output, Schema
+from hopgt.models.graph import NodeInputs, dense
+from hopgt.train import Task
+from hopgt.train.kinds import Classification, Regression
 
-LAYERS = 3  # As in H²Gormer's graph encoder.
+MOST_COLUMNS = 256  # Of one table. Boosting on a whole bag of words takes minutes.
 
 
 class Batch(NamedTuple):
     inputs: NodeInputs
-    edges: list[Any]  # For each layer.
-    rows: Tensor  # Of the targets, in the last layer's output.
+    adjacency: Tensor
+    targets: Tensor
 
 
-class Baseline(GraphModel):
-    """As in H²Gormer's encoder, a layer norm comes last: penalised inputs are tiny without it."""
+class Sage(GraphModel):
+    """Two layers on the whole graph, after hopgt's input projection and in its training loop."""
 
     settings_type = ModelSettings
+    training_defaults: ClassVar[dict[str, Any]] = {
+        "batch_size": 2**31,
+        "lr": 0.01,
+        "input_l2": 0.0005,
+        "label_smoothing": 0.0,
+        "label_walks": 0,
+    }
 
-    def __init__(self, data: object, num_classes: int, **settings: object) -> None:
-        super().__init__(data, num_classes, **settings)
+    def __init__(self, data: Any, num_classes: int, **settings: Any) -> None:
+        super().__init__(data, num_classes, **settings | {"input_dropout": 0.0})
         width = self.settings.width
-        self.convs = nn.ModuleList(self.new_conv(width) for _ in range(LAYERS))
-        self.dropout = Dropout(self.settings.dropout)
-        self.head = nn.Sequential(nn.LayerNorm(width), self.dropout, nn.Linear(width, num_classes))
+        self.layers = GraphSAGE(width, width, 2, num_classes, dropout=0.2)
 
-    @abstractmethod
-    def new_conv(self, width: int) -> nn.Module: ...
+    def plan(self, graph: Graph, targets: Tensor) -> Batch:
+        adjacency = to_torch_csr_tensor(graph.edge_index.flip(0), size=graph.num_nodes)
+        return Batch(graph.inputs(), adjacency, targets)
 
-    def plan(self, graph: Graph, targets: Tensor) -> tuple[Graph, Tensor]:
-        return graph, targets
-
-    def batch(self, plan: tuple[Graph, Tensor], rows: Tensor | None) -> Batch:
-        graph, targets = plan
-        return self.cut(graph, targets if rows is None else targets[rows])
-
-    @abstractmethod
-    def cut(self, graph: Graph, targets: Tensor) -> Batch: ...
-
-    @abstractmethod
-    def convolve(self, conv: nn.Module, h: Tensor, edges: Any) -> Tensor: ...
+    def batch(self, plan: Batch, rows: Tensor | None) -> Batch:
+        return plan if rows is None else plan._replace(targets=plan.targets[rows])
 
     def run(self, batch: Batch) -> Output:
         h = self.projection(batch.inputs)
-        for layer, (conv, edges) in enumerate(zip(self.convs, batch.edges, strict=True)):
-            h = self.convolve(conv, self.dropout(h.relu()) if layer else h, edges)
-        return Output(self.head(h[batch.rows]), h[batch.rows])
+        return Output(self.layers(h, batch.adjacency)[batch.targets], h[batch.targets])
 
 
-class GCN(Baseline):
-    """On the whole graph, as a sparse matrix: PyG's fastest way."""
-
-    def new_conv(self, width: int) -> nn.Module:
-        return GCNConv(width, width, normalize=False)
-
-    def cut(self, graph: Graph, targets: Tensor) -> Batch:
-        edge_index, weights = gcn_norm(graph.edge_index, num_nodes=graph.num_nodes)
-        matrix = to_torch_csr_tensor(edge_index.flip(0), weights, graph.num_nodes)
-        return Batch(graph.inputs(), [matrix] * LAYERS, targets)
-
-    def convolve(self, conv: nn.Module, h: Tensor, edges: Tensor) -> Tensor:
-        return h + conv(h, edges)  # Or a node with many edges loses its own features.
+def _columns(store: Any) -> Tensor:
+    """A wide table keeps its most varied columns, and a category is its number."""
+    x = dense(store.get("x", torch.empty(store.num_nodes, 0))).float()
+    if x.size(1) > MOST_COLUMNS:
+        x = x[:, x.var(0).topk(MOST_COLUMNS).indices]
+    return torch.cat([x, store.codes], 1) if "codes" in store else x
 
 
-class RGCN(Baseline):
-    """On the nodes that the targets need, as H²Gormer's encoder is."""
-
-    def new_conv(self, width: int) -> nn.Module:
-        return RGCNConv(width, width, len(self.schema.relations))
-
-    def cut(self, graph: Graph, targets: Tensor) -> Batch:
-        outputs, rows = targets.unique(return_inverse=True)
-        nodes, blocks = receptive_field(graph, outputs, LAYERS)
-        return Batch(graph.inputs(nodes), blocks, rows)
-
-    def convolve(self, conv: nn.Module, h: Tensor, edges: Block) -> Tensor:
-        own = h if edges.own_row is None else h[edges.own_row]
-        return conv((h, own), edges.edges.edge_index, edges.edges.edge_type)
-
-
-BASELINES = {"gcn": GCN, "rgcn": RGCN}
+def boost(data: Any, target: str, split: str = "test", neighbors: bool = True) -> dict[str, float]:
+    """On a node's columns, and in each relation its number of neighbours and their mean."""
+    task = Task.of(data, Graph.of(data, Schema.of(data)), target)
+    parts, size = [_columns(data[target])], data[target].num_nodes
+    for (source, _, destination), store in data.edge_items() if neighbors else ():
+        if destination == target:
+            edges = hopgt.prepare_edges(store.edge_index, (data[source].num_nodes, size))
+            parts.append(hopgt.aggregate(_columns(data[source]), edges))
+            parts.append(store.edge_index[1].bincount(minlength=size)[:, None])
+    x, kind, scored = torch.cat(parts, 1), task.kind, getattr(task, split)
+    known, asked = (x[task.graph.type_row[s.targets]].numpy() for s in (task.train, scored))
+    if isinstance(kind, Regression):
+        fit = HistGradientBoostingRegressor(loss="absolute_error", random_state=0)
+        logits = torch.from_numpy(fit.fit(known, task.train.y).predict(asked))[:, None]
+    elif isinstance(kind, Classification):
+        # Without a penalty it diverges on classes of a few nodes.
+        fit = HistGradientBoostingClassifier(l2_regularization=1, random_state=0).fit(
+            known, task.train.y
+        )
+        logits = torch.full((len(asked), kind.outputs), -torch.inf, dtype=torch.float64)
+        logits[:, fit.classes_] = torch.from_numpy(fit.predict_proba(asked)).log()
+    else:
+        fits = (
+            HistGradientBoostingClassifier(random_state=0).fit(known, y) for y in task.train.y.T
+        )
+        logits = torch.stack([torch.from_numpy(fit.decision_function(asked)) for fit in fits], 1)
+    return kind.score(logits, scored.y)

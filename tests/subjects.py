@@ -65,7 +65,8 @@ def _heterogeneous_layer(kind):
 LAYERS = {
     "DynamicEdgeConv": lambda: Call(
         # PyG's maximum keeps its result for backward, so that cannot be changed in place.
-        lambda layer, x: layer(x), hopgt.nn.DynamicEdgeConv(torch.nn.Linear(2 * WIDTH, 4), 3, "add")
+        lambda layer, x: layer(x),
+        hopgt.nn.DynamicEdgeConv(torch.nn.Linear(2 * WIDTH, 4), 3, "add"),
     ),
     "GATConv": lambda: _graph_layer(hopgt.nn.GATConv(WIDTH, 4, 2)),
     "HANConv": lambda: _heterogeneous_layer(hopgt.nn.HANConv),

@@ -1,13 +1,19 @@
 """The models, and the pieces that they share."""
 
 from hopgt.models.base import GraphModel, ModelSettings, Output
+from hopgt.models.columns import ColumnsNetwork
+from hopgt.models.deep import DeepNetwork
 from hopgt.models.graph import Graph
 from hopgt.models.h2gormer import H2Gormer
 from hopgt.models.kagmn import KAGMN
 from hopgt.models.projection import InputProjection
 from hopgt.models.schema import Schema
+from hopgt.models.smooth import SmoothNetwork
 
 MODELS: dict[str, type[GraphModel]] = {
+    "columns": ColumnsNetwork,
+    "smooth": SmoothNetwork,
+    "deep": DeepNetwork,
     "h2gormer": H2Gormer,
     "kagmn": KAGMN,
 }
@@ -16,6 +22,8 @@ MODELS: dict[str, type[GraphModel]] = {
 __all__ = [
     "KAGMN",
     "MODELS",
+    "ColumnsNetwork",
+    "DeepNetwork",
     "Graph",
     "GraphModel",
     "H2Gormer",
@@ -23,4 +31,5 @@ __all__ = [
     "ModelSettings",
     "Output",
     "Schema",
+    "SmoothNetwork",
 ]

@@ -10,6 +10,7 @@ from hopgt.checks import Checks
 from hopgt.models.graph import Graph, Targets
 from hopgt.models.projection import Featureless, InputProjection
 from hopgt.models.schema import Schema
+from hopgt.nn.dropout import Dropout
 from hopgt.settings import Names, Settings, setting
 
 
@@ -20,11 +21,19 @@ class ModelSettings(Settings):
     input_dropout: float = setting(0.5, "dropout of the features", highest=1)
     node_dropout: float = setting(0.0, "dropout of whole nodes' inputs", highest=1)
     featureless: Featureless = setting(  # noqa: RUF009
-        "learned", "input of a type without features: a vector per node, its degrees, or both"
+        "learned",
+        "input of a type without features: a vector per node or per hub, its degrees, or both",
     )
     mute: Names = setting((), "node types that get no input, and only pass messages on")  # noqa: RUF009
     penalize_vectors: bool = setting(False, "the L2 penalty also holds back the learned vectors")
     bias_gain: float = setting(1.0, "multiplies the input biases, and so the speed that they learn")
+
+
+def mlp_head(settings: ModelSettings, outputs: int) -> nn.Module:
+    width = settings.width
+    return nn.Sequential(
+        Dropout(settings.dropout), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, outputs)
+    )
 
 
 class Output(NamedTuple):

@@ -17,7 +17,8 @@ RECOMPUTE_FROM = 2**25
 class GraphEncoder(nn.Module):
     """h_u += Σ_v α_uv h_v, α_uv = softmax_v(a · leaky_relu(W h_u + W h_v + e_r)), in each layer.
 
-    Messages are not transformed: that validated better, and leaves one product a layer.
+    Messages are not transformed: that validated better, and leaves one product a layer. Where
+    edges have features, e is a projection of them, and `num_relations` is their width.
     """
 
     def __init__(
@@ -32,12 +33,15 @@ class GraphEncoder(nn.Module):
     def forward(self, h: Tensor, blocks: list[Block]) -> Tensor:
         """[input nodes, width] → [output nodes of the last block, width]."""
         for layer, block in zip(self.layers, blocks, strict=True):
-            outputs = len(h if block.own_row is None else block.own_row) * h.size(1)
-            if outputs >= RECOMPUTE_FROM and h.requires_grad:
-                h = checkpoint(layer, h, block, use_reentrant=False)
-            else:
-                h = layer(h, block)
+            h = run_layer(layer, h, block, len(h if block.own_row is None else block.own_row))
         return self.norm(h)
+
+
+def run_layer(layer: nn.Module, h: Tensor, edges: object, rows: int) -> Tensor:
+    """`rows` of the width of `h` say how much it keeps for backward."""
+    if rows * h.size(1) >= RECOMPUTE_FROM and h.requires_grad:
+        return checkpoint(layer, h, edges, use_reentrant=False)
+    return layer(h, edges)
 
 
 class _Layer(nn.Module):
@@ -62,6 +66,7 @@ class _Layer(nn.Module):
             self.att,
             block.edges,
             edge_emb=self.relation_emb,
+            edge_attr=None if block.edge_inputs is None else block.edge_inputs.to(k.dtype),
             negative_slope=0.2,
             bias=own(h).unflatten(1, self.att.shape),
         ).flatten(1)

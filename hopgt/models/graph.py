@@ -24,6 +24,8 @@ class TypeInputs(NamedTuple):
     """Scaled features, or for a type without any, log(1 + in-degree) per relation."""
     known_row: Tensor | None
     """For a type without features: each node's row in the schema, or -1 if it is new."""
+    flags: SparseRows | None = None
+    """Its gaps and categories."""
 
 
 class NodeInputs(NamedTuple):
@@ -45,6 +47,8 @@ class Graph:
     batch: Tensor | None  # int64 [N]: each node's graph
     by_type: list[TypeInputs]
     edge_attr: list[tuple[int, Any]]  # As in `Parts`. Read it through `edge_features`.
+    edge_inputs: Tensor | None
+    """[E, `schema.edge_width`]: each edge's relation, one-hot, and its scaled features."""
 
     @classmethod
     def of(cls, data: Any, schema: Schema, device: torch.device | str | None = None) -> "Graph":
@@ -66,18 +70,23 @@ class Graph:
 
         by_type = []
         for number, (known, node_set) in enumerate(zip(schema.node_types, node_sets, strict=True)):
-            x = _columns(known, node_set)
+            x = in_fitted_order(known, node_set)
+            if (flags := known.encoding.flags(known.name, node_set, x)) is not None:
+                flags = flags.to(device)
             if known.num_features:
                 scaled = apply_scaling(x, schema.scaling[known.name])
-                by_type.append(TypeInputs(scaled.to(device), None))
+                by_type.append(TypeInputs(scaled.to(device), None, flags))
             else:
                 incoming = (node_type == number)[edge_index[1]]
                 rows, kinds = type_row[edge_index[1, incoming]], edge_type[incoming]
-                degrees = _degrees(rows, kinds, len(x), max(len(schema.relations), 1))
-                by_type.append(TypeInputs(degrees, _known_rows(known, node_set, device)))
+                degrees = log_degrees(rows, kinds, len(x), max(len(schema.relations), 1))
+                by_type.append(TypeInputs(degrees, _known_rows(known, node_set, device), flags))
         batch = None if parts.batch is None else parts.batch.to(device)
         structure = node_type, type_row, edge_index, edge_type, batch
-        return cls(schema, *structure, by_type, parts.edge_attr)
+        edge_inputs = (
+            _edge_inputs(schema, parts.edge_sets, edge_type) if schema.edge_types else None
+        )
+        return cls(schema, *structure, by_type, parts.edge_attr, edge_inputs)
 
     @property
     def num_nodes(self) -> int:
@@ -120,12 +129,14 @@ class Graph:
     def renumbered(self, order: Tensor) -> "Graph":
         """The same graph, whose node i is this one's node `order[i]`."""
         node_type, type_row = self.node_type[order], torch.empty_like(self.type_row)
-        for number, (x, _) in enumerate(self.by_type):
+        for number, (x, *_) in enumerate(self.by_type):
             type_row[node_type == number] = torch.arange(len(x), device=self.device)
         edge_index = order.argsort()[self.edge_index]
         batch = None if self.batch is None else self.batch[order]
         structure = node_type, type_row, edge_index, self.edge_type, batch
-        return Graph(self.schema, *structure, self._rows_of(order), self.edge_attr)
+        return Graph(
+            self.schema, *structure, self._rows_of(order), self.edge_attr, self.edge_inputs
+        )
 
     def edge_features(self, width: int) -> Tensor:
         """[E, width]: `edge_attr`, and zeros for a relation that has none."""
@@ -149,9 +160,11 @@ class Graph:
 
     def _rows_of(self, nodes: Tensor) -> list[TypeInputs]:
         node_type, type_row, by_type = self.node_type[nodes], self.type_row[nodes], []
-        for number, (x, known_row) in enumerate(self.by_type):
+        for number, inputs in enumerate(self.by_type):
             rows = type_row[node_type == number]
-            by_type.append(TypeInputs(x[rows], None if known_row is None else known_row[rows]))
+            by_type.append(
+                TypeInputs._make(None if part is None else part[rows] for part in inputs)
+            )
         return by_type
 
 
@@ -163,14 +176,40 @@ def _numbers(kind: str, names: list[str], known: list[str]) -> list[int]:
     return [number[name] for name in names]
 
 
-def _columns(known: NodeType, node_set: NodeSet) -> Tensor:
+def _edge_inputs(schema: Schema, tables: dict[str, NodeSet], edge_type: Tensor) -> Tensor:
+    inputs = edge_type.new_zeros(len(edge_type), schema.edge_width, dtype=torch.float32)
+    inputs.scatter_(1, edge_type[:, None], 1)
+    first = len(schema.relations)
+    for known in schema.edge_types:
+        rows = (edge_type == schema.relations.index(known.name)).nonzero()[:, 0]
+        table = tables.get(known.name, NodeSet(rows, None, None, None))
+        x = in_fitted_order(known, table)
+        scaled = apply_scaling(x, schema.scaling[known.name]) if known.num_features else None
+        for part in scaled, known.encoding.flags(known.name, table, x):
+            if part is not None:
+                part = dense(part).detach()
+                inputs[rows, first : first + part.size(1)] = part.to(inputs)
+                first += part.size(1)
+    return inputs
+
+
+def dense(x: Tensor | SparseRows) -> Tensor:
+    return x.to_coo().to_dense() if isinstance(x, SparseRows) else x
+
+
+def in_fitted_order(known: NodeType, node_set: NodeSet) -> Tensor:
     """The features, in the column order of the schema."""
     x, names, count = node_set.x, node_set.feature_names, len(node_set.nodes)
     if x is None:
         x = torch.empty(count, 0 if count else known.num_features)
-    if names and known.feature_names and names != known.feature_names:
-        for name in sorted(set(known.feature_names) - set(names))[:1]:
+    if known.feature_names and count and (names or node_set.x is None):
+        for name in sorted(set(known.feature_names) - set(names or ()))[:1]:
             raise ValueError(f"{known.name} lacks the feature {name!r}, which the model needs")
+    new = [name for name in node_set.categories or () if name not in known.encoding.kinds]
+    _numbers(
+        f"feature of {known.name}", new, [*(known.feature_names or ()), *known.encoding.categories]
+    )
+    if names and known.feature_names and names != known.feature_names:
         order = _numbers(f"feature of {known.name}", names, known.feature_names)
         x = x[:, torch.tensor(order).argsort()]
     if x.size(1) != known.num_features:
@@ -180,7 +219,7 @@ def _columns(known: NodeType, node_set: NodeSet) -> Tensor:
     return x
 
 
-def _degrees(rows: Tensor, relations: Tensor, num_rows: int, width: int) -> SparseRows:
+def log_degrees(rows: Tensor, relations: Tensor, num_rows: int, width: int) -> SparseRows:
     cells, degrees = (rows * width + relations).unique(return_counts=True)
     counts = (cells // width).bincount(minlength=num_rows)
     return SparseRows(counts, cells % width, degrees.float().log1p(), width)

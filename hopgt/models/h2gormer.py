@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hopgt.hops import Hops
-from hopgt.models.base import GraphModel, ModelSettings, Output
+from hopgt.models.base import GraphModel, ModelSettings, Output, mlp_head
 from hopgt.models.encoder import GraphEncoder
 from hopgt.models.graph import Graph, NodeInputs
 from hopgt.models.receptive_field import Block, compact, receptive_field
 from hopgt.nn import HopAttention, HopTransformer
-from hopgt.nn.dropout import Dropout
 from hopgt.ops import hop_partition
 from hopgt.ops.sets.segments import gather
 from hopgt.settings import setting
@@ -56,7 +55,11 @@ class H2Gormer(GraphModel):
         super().__init__(data, num_classes, **settings)
         s, types, relations = self.settings, self.schema.node_types, self.schema.relations
         self.encoder = GraphEncoder(
-            s.width, s.encoder_layers, s.encoder_heads, len(relations), s.dropout
+            s.width,
+            s.encoder_layers,
+            s.encoder_heads,
+            self.schema.edge_width or len(relations),
+            s.dropout,
         )
         if not s.encoder_only:
             self.tokens = HopAttention(
@@ -68,12 +71,7 @@ class H2Gormer(GraphModel):
             )
             layers = s.layers if s.transformer else 0
             self.transformer = HopTransformer(s.width, layers, s.transformer_heads, s.dropout)
-        self.head = nn.Sequential(
-            Dropout(s.dropout),
-            nn.Linear(s.width, s.width),
-            nn.ReLU(),
-            nn.Linear(s.width, num_classes),
-        )
+        self.head = mlp_head(s, num_classes)
 
     def plan(self, graph: Graph, targets: Tensor) -> Plan:
         hops = hop_partition(  # (1)

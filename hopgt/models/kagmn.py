@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.hops import Hops
 from hopgt.models.alignment import Alignment, Rows
-from hopgt.models.base import GraphModel, ModelSettings, Output
+from hopgt.models.base import GraphModel, ModelSettings, Output, mlp_head
 from hopgt.models.graph import Graph, NodeInputs, Targets
 from hopgt.models.long_range import FIRST_HOP, LongRange, distant_sets
 from hopgt.models.penalties import knn_loss, structure_loss, type_loss, weight_loss
 from hopgt.nn import GraphMamba, SelectiveKNNConv
-from hopgt.nn.dropout import Dropout
 from hopgt.nn.pairs import KNN_RELATION, Pairs, adaptive_k, check_graph, join_pairs
 from hopgt.nn.selection import Neighborhood, Weighting
 from hopgt.ops import knn_graph
@@ -40,7 +39,7 @@ class KAGMNSettings(ModelSettings):
     type_weights: bool = setting(True, "a learned weight per pair of node types in the messages")
     state_update: bool = setting(True, "scan the message and the state, or else add them")
     masks: bool = setting(True, "the masks D, E and F of that scan")
-    edge_dim: int = setting(0, "columns of edge_attr, which mask E reads; 0 ignores it")
+    edge_dim: int = setting(0, "columns of edge_attr, which mask E reads; 0 for named ones")
     long_range: bool = setting(True, "attention over hops 2 and further")
     hops: int = setting(3, "its last hop", lowest=FIRST_HOP, highest=1024)
     max_per_hop: int = setting(8, "sample this many nodes of each hop set", lowest=1)
@@ -101,7 +100,7 @@ class KAGMN(GraphModel):
             s.layers,
             num_node_types=types,
             num_relations=relations,
-            edge_dim=s.edge_dim,
+            edge_dim=s.edge_dim or self.schema.edge_width,
             selection=s.selection and s.knn and any(t.num_features for t in self.schema.node_types),
             weighting=s.weighting,
             type_weights=s.type_weights,
@@ -119,12 +118,7 @@ class KAGMN(GraphModel):
             self.readout = nn.Sequential(
                 nn.Linear(s.width, s.width), nn.Tanh(), nn.Linear(s.width, 1, bias=False)
             )
-        self.head = nn.Sequential(
-            Dropout(s.dropout),
-            nn.Linear(s.width, s.width),
-            nn.ReLU(),
-            nn.Linear(s.width, num_classes),
-        )
+        self.head = mlp_head(s, num_classes)
 
     def prepare(self, data: Any, targets: Targets = None) -> Batch:
         if self.readout is None:
@@ -142,7 +136,7 @@ class KAGMN(GraphModel):
     def plan(self, graph: Graph, targets: Tensor) -> Plan:
         s, hops = self.settings, None
         check_graph(Checks("KAGMN"), graph.num_nodes, graph.edge_index, graph.batch)
-        edge_attr = graph.edge_features(s.edge_dim) if s.edge_dim else None
+        edge_attr = graph.edge_features(s.edge_dim) if s.edge_dim else graph.edge_inputs
         pairs = join_pairs(
             graph.edge_index, self._nearest(graph), graph.node_type, graph.edge_type, edge_attr
         )
@@ -155,7 +149,7 @@ class KAGMN(GraphModel):
         """[2, K]: (neighbour, node), by the features of each type that has any (3.2)."""
         s, found = self.settings, [graph.edge_index[:, :0]]
         k = adaptive_k(graph.edge_index, graph.num_nodes, s.k_min, s.k_max)
-        for node_type, (x, _) in zip(self.schema.node_types, graph.by_type, strict=True):
+        for node_type, (x, *_) in zip(self.schema.node_types, graph.by_type, strict=True):
             if s.knn and node_type.num_features:
                 nodes = graph.nodes(node_type.name)
                 points = x.to_coo() if isinstance(x, SparseRows) else x.detach()

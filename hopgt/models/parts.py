@@ -13,6 +13,9 @@ class NodeSet(NamedTuple):
     x: Tensor | None  # [n, features]
     ids: list[str] | None
     feature_names: list[str] | None
+    codes: Tensor | None = None  # int64 [n, columns]: into `categories`, or -1
+    categories: dict[str, list[str]] | None = None
+    kinds: dict[str, str] | None = None  # As `read_tables` gives them.
 
 
 class Parts(NamedTuple):
@@ -24,6 +27,7 @@ class Parts(NamedTuple):
     edge_type: Tensor  # int64 [E], into `relations`
     batch: Tensor | None  # int64 [N]: each node's graph
     edge_attr: list[tuple[int, Any]]  # Runs of edges: the length, and the features, unchecked.
+    edge_sets: dict[str, NodeSet]  # By relation, where its features have names. Its rows are edges.
 
 
 def read_parts(data: Any) -> Parts:
@@ -47,11 +51,11 @@ def _hetero(data: Any) -> Parts:
     for name, store in data.node_items():
         count = check.integer(f"num_nodes of {name}", store.num_nodes)
         nodes = torch.arange(total, total + count, device=device)
-        x = _features(check, f"x of {name}", store.get("x"), count)
-        node_sets[name] = NodeSet(nodes, x, _ids(store, count), store.get("feature_names"))
+        node_sets[name] = _table(check, store, "x", name, nodes)._replace(ids=_ids(store, count))
         first[name], total = total, total + count
 
     relations, edges = [], [torch.empty(2, 0, dtype=torch.int64, device=device)]
+    edge_sets = {}
     for (source, relation, destination), store in data.edge_items():
         relations.append(f"{source}__{relation}__{destination}")
         name, edge_index = f"edge_index of {relations[-1]}", store.get("edge_index")
@@ -60,12 +64,25 @@ def _hetero(data: Any) -> Parts:
             if node_type not in node_sets:
                 raise ValueError(check.message(name, "to join known node types", node_type))
             check.in_range(name, end, len(node_sets[node_type].nodes))
+        if "feature_names" in store or "codes" in store:
+            rows = torch.arange(edge_index.size(1), device=device) + sum(e.size(1) for e in edges)
+            edge_sets[relations[-1]] = _table(check, store, "edge_attr", relations[-1], rows)
         edges.append(edge_index + edges[0].new_tensor([[first[source]], [first[destination]]]))
     edge_type = torch.repeat_interleave(edges[0].new_tensor([e.size(1) for e in edges[1:]]))
     batches = [store.get("batch") for store in data.node_stores]
     batch = torch.cat(batches) if batches and all(b is not None for b in batches) else None
     edge_attr = [(store.edge_index.size(1), store.get("edge_attr")) for store in data.edge_stores]
-    return Parts(node_sets, relations, torch.cat(edges, 1), edge_type, batch, edge_attr)
+    return Parts(node_sets, relations, torch.cat(edges, 1), edge_type, batch, edge_attr, edge_sets)
+
+
+def _table(check: Checks, store: Any, matrix: str, name: str, rows: Tensor) -> NodeSet:
+    """In a table that has `kinds`, NaN is a gap. Anywhere else it is a fault."""
+    x = _features(check, f"{matrix} of {name}", store.get(matrix), len(rows), "kinds" in store)
+    codes, categories = None, store.get("categories")
+    if "kinds" in store and categories:
+        check.indices(f"codes of {name}", codes := store.get("codes"), [len(rows), len(categories)])
+    named = store.get("feature_names"), codes, None if codes is None else categories
+    return NodeSet(rows, x, None, *named, store.get("kinds"))
 
 
 def _homogeneous(data: Any) -> Parts:
@@ -87,7 +104,9 @@ def _homogeneous(data: Any) -> Parts:
         )
     relations = [str(kind) for kind in range(num_relations)]
     edge_attr = [(edge_index.size(1), store.get("edge_attr"))]
-    return Parts(node_sets, relations, edge_index.long(), edge_type, store.get("batch"), edge_attr)
+    return Parts(
+        node_sets, relations, edge_index.long(), edge_type, store.get("batch"), edge_attr, {}
+    )
 
 
 def _kinds(check: Checks, store: Any, name: str, count: int, like: Tensor) -> tuple[Tensor, int]:
@@ -97,7 +116,9 @@ def _kinds(check: Checks, store: Any, name: str, count: int, like: Tensor) -> tu
     return store[name].long(), max(check.in_range(name, store[name]), 1)
 
 
-def _features(check: Checks, name: str, x: Any, count: int) -> Tensor | None:
+def _features(
+    check: Checks, name: str, x: Any, count: int, has_gaps: bool = False
+) -> Tensor | None:
     if x is None:
         return None
     if isinstance(x, Tensor):
@@ -105,9 +126,9 @@ def _features(check: Checks, name: str, x: Any, count: int) -> Tensor | None:
         x = x if x.is_floating_point() else x.float()
     check.floats(name, x, [count, "features"])
     if x.numel() and not torch.stack(x.detach().aminmax()).isfinite().all():
-        row, column = (~x.isfinite()).nonzero()[0].tolist()
-        found = f"{x[row, column].item()} in row {row}, column {column}"
-        raise ValueError(check.message(name, "to be finite", found))
+        for row, column in (x.isinf() if has_gaps else ~x.isfinite()).nonzero()[:1].tolist():
+            found = f"{x[row, column].item()} in row {row}, column {column}"
+            raise ValueError(check.message(name, "to be finite", found))
     return x if x.size(1) else None
 
 

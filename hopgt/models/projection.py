@@ -1,4 +1,4 @@
-"""The first layer of both models."""
+"""The first layer of every model."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,14 +13,16 @@ from hopgt.nn.dropout import Dropout
 from hopgt.ops.sets.segments import gather
 from hopgt.ops.sets.sparse_rows import SparseRows
 
-Featureless = Literal["learned", "degree", "both"]
+Featureless = Literal["learned", "degree", "both", "hubs", "none"]
+HUB_DEGREE = 20
 
 
 class InputProjection(nn.Module):
     """h_u = W_φ(u) x_u + b_φ(u): `Graph.inputs(nodes)` → [nodes, width].
 
     A type without features gets a learned vector per node (zero for a node that the schema does
-    not know), a projection of its degrees, or both. A type in `mute` gets its bias alone. The
+    not know), a projection of its degrees, both, or none. With "hubs" the vectors fade out below
+    about 20 edges, where they could only memorise. A type in `mute` gets its bias alone. The
     feature scaling is in the `state_dict`.
     """
 
@@ -56,7 +58,7 @@ class InputProjection(nn.Module):
         return torch.cat([torch.empty(2, 0, dtype=torch.float64), *self.schema.scaling.values()], 1)
 
     def set_extra_state(self, state: Tensor) -> None:
-        widths = {t.name: t.num_features for t in self.schema.node_types if t.num_features}
+        widths = {t.name: t.num_features for t in self.schema.tables if t.num_features}
         columns = state.cpu().split(list(widths.values()), 1) if widths else ()
         self.schema = replace(self.schema, scaling=dict(zip(widths, columns, strict=True)))
 
@@ -76,20 +78,25 @@ class _TypeProjection(nn.Module):
             return nn.Parameter(torch.randn(rows, width) * (rows + width) ** -0.5)
 
         self.name, features = node_type.name, node_type.num_features
-        projects = featureless and (features or featureless != "learned")
-        learns = not features and featureless in ("learned", "both") and node_type.num_nodes
+        projects = featureless and (features or featureless in ("degree", "both"))
+        learns = not features and featureless in ("learned", "both", "hubs") and node_type.num_nodes
         self.weight = table(features or num_relations) if projects else None
         self.vectors = table(node_type.num_nodes) if learns else None
+        flags = node_type.encoding.num_flags if featureless else 0
+        self.flag_weight = table(flags) if flags else None
+        self.fades = featureless == "hubs"
         self.bias = nn.Parameter(torch.zeros(width))
         self.dropout = Dropout(dropout)
 
     def forward(self, inputs: TypeInputs, bias_gain: float) -> Tensor:
-        (x, known_row), bias = inputs, self.bias * bias_gain
+        (x, known_row, flags), bias = inputs, self.bias * bias_gain
         h: Tensor = bias.expand(len(x), -1)
         if self.weight is not None and isinstance(x, SparseRows):
             h = h + x.times(self.weight, self.dropout(x.values))
         elif self.weight is not None and isinstance(x, Tensor):
             h = torch.addmm(bias, self.dropout(x.to(self.weight.dtype)), self.weight)
+        if self.flag_weight is not None and flags is not None:
+            h = h + flags.times(self.flag_weight, self.dropout(flags.values))
         if self.vectors is None:
             return h
         if known_row is None:
@@ -100,4 +107,7 @@ class _TypeProjection(nn.Module):
             )
         # Dropping whole vectors, as a one-hot input would, also prepares for unseen nodes.
         kept = self.dropout((known_row >= 0).to(h.dtype))
+        if self.fades and isinstance(x, SparseRows):
+            squares = x.times(h.new_ones(x.width, 1), x.values.expm1())[:, 0].square()
+            kept = kept * squares / (squares + HUB_DEGREE**2)
         return h.addcmul(gather(self.vectors, known_row.clamp(min=0)), kept[:, None])

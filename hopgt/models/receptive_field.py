@@ -15,8 +15,9 @@ from hopgt.ops import prepare_edges
 class Block(NamedTuple):
     """The edges of one message-passing layer, from its input rows to its output rows."""
 
-    edges: Edges  # With their types.
+    edges: Edges  # With their types, unless they have `edge_inputs`.
     own_row: Tensor | None  # Each output's row in the input; None if the rows are the same.
+    edge_inputs: Tensor | None = None
 
 
 def receptive_field(graph: Graph, nodes: Tensor, layers: int) -> tuple[Tensor, list[Block]]:
@@ -33,10 +34,15 @@ def receptive_field(graph: Graph, nodes: Tensor, layers: int) -> tuple[Tensor, l
         neighbors = sources.index_select(0, edges)
         inputs, row = _union(graph.num_nodes, nodes, neighbors)
         edge_index = torch.stack([row.index_select(0, neighbors), torch.repeat_interleave(degrees)])
-        edge_type = graph.edge_type.index_select(0, edge_ids.index_select(0, edges))
+        ids, size = edge_ids.index_select(0, edges), (len(inputs), len(nodes))
         own_row = None if len(inputs) == len(nodes) else row[nodes]
-        prepared = prepare_edges(edge_index, (len(inputs), len(nodes)), edge_type=edge_type)
-        blocks.insert(0, Block(prepared, own_row))
+        if graph.edge_inputs is None:
+            edge_type = graph.edge_type.index_select(0, ids)
+            blocks.insert(0, Block(prepare_edges(edge_index, size, edge_type=edge_type), own_row))
+        else:
+            blocks.insert(
+                0, Block(prepare_edges(edge_index, size), own_row, graph.edge_inputs[ids])
+            )
         nodes = inputs
     return nodes, blocks
 

@@ -17,6 +17,8 @@ def fit_scaling(x: Tensor) -> Tensor:
     A constant column gets no gain.
     """
     x = x.detach()
+    if x.sum().isnan():  # Gaps, which count as their column's mean.
+        x = x.where(~x.isnan(), x.nanmean(0, dtype=torch.float64).nan_to_num().to(x.dtype))
     if (entries := _entries(x)) is not None:
         column, values = entries[1], x[entries].double().cpu()
         filled = column.cpu().bincount(minlength=x.size(1))
@@ -37,9 +39,12 @@ def fit_scaling(x: Tensor) -> Tensor:
 
 
 def apply_scaling(x: Tensor, scaling: Tensor) -> Tensor | SparseRows:
-    """The scaled features: sparse if few are non-zero, and `x` needs no gradient."""
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    """The scaled features: sparse if few are non-zero, and `x` needs no gradient. A gap is 0."""
+    is_far = bool((scaling.prod(0).abs() > 1e4).any())  # float32 would round the shift by much.
+    dtype = torch.float64 if x.dtype == torch.float64 or is_far else torch.float32
     shift, gain = scaling.to(x.device, dtype)
+    if x.sum().isnan():
+        x = torch.where(x.isnan(), shift, x)
     if x.requires_grad or (entries := _entries(x, always=shift != 0)) is None:
         return (x - shift).mul_(gain)
     row, column = entries

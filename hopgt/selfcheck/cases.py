@@ -111,7 +111,10 @@ def _radius(draw: Draw) -> list[Tensor]:
 
 def _radius_graph(draw: Draw) -> list[Tensor]:
     x, batch = draw.eighths(300, 2), draw.indices(2, 300)
-    return [hopgt.radius_graph(x, 9.0, batch, max_num_neighbors=3), hopgt.radius_graph(x, 1.25, max_num_neighbors=100)]
+    return [
+        hopgt.radius_graph(x, 9.0, batch, max_num_neighbors=3),
+        hopgt.radius_graph(x, 1.25, max_num_neighbors=100),
+    ]
 
 
 def _fps(draw: Draw) -> list[Tensor]:

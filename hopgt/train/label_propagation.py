@@ -1,107 +1,124 @@
-"""Label propagation: logits for each class from the training labels that random walks reach.
+"""Label propagation: evidence from the training labels that random walks reach.
 
 A hop set forgets how many paths lead to each member, and a network that memorises its training
 nodes never learns how far to trust their labels. So this is fitted apart from the network, on
 labels that are hidden from their own walks.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from hopgt.models import Graph
-from hopgt.train.metrics import calibrate, score_logits, summed_loss
-from hopgt.train.profiles import Profiles
-from hopgt.train.task import Split, Task
-from hopgt.train.trainer import TrainSettings
+from hopgt.train.kinds import TaskKind
+from hopgt.train.profiles import Profiles, ridge
+from hopgt.train.task import Split
 from hopgt.train.walks import Walker
 
 FOLDS = 16
 ENOUGH_HIDDEN = 2048  # To fit a weight per walk; with many labels, a few folds give as many.
 SHRINKAGE = 0.5  # Halves the vote of a node that reaches this share of the usual label mass.
-WALK_SHARES = [eighths / 8 for eighths in range(1, 8)]  # Never 1: some nodes reach no label.
 
 
-class Blend(NamedTuple):
-    """Calibrated logits are network · the model's + walks · the propagated ones."""
-
-    network: float
-    walks: float
-    val_loss: float
-    val_accuracy: float
+class Evidence(NamedTuple):
+    logits: Tensor  # [T, outputs]
+    reached: Tensor  # bool [T, 1]: whether a node reaches any label. If not, its logits are zero.
 
     @classmethod
-    def fit(cls, logits: Tensor, propagated: Tensor, y: Tensor) -> "Blend":
-        """The blend of lowest loss on the val split."""
-        loss, temperature = calibrate(logits, y)
-        scale = 1 / temperature
-        blends = [cls(scale, 0.0, loss, score_logits(logits, y)["accuracy"])]
-        for share in WALK_SHARES if propagated.any() else ():
-            mixed = (1 - share) * scale * logits + share * propagated
-            loss, temperature = calibrate(mixed, y)
-            weights = (1 - share) * scale / temperature, share / temperature
-            blends.append(cls(*weights, loss, score_logits(mixed, y)["accuracy"]))
-        return min(blends, key=lambda blend: blend.val_loss)
-
-    def __call__(self, logits: Tensor, propagated: Tensor) -> Tensor:
-        return self.network * logits + self.walks * propagated
+    def none(cls, size: int, outputs: int, device: torch.device) -> "Evidence":
+        logits = torch.zeros(size, outputs, device=device)
+        return cls(logits, logits[:, :1].bool())
 
 
-def propagate_to_splits(task: Task, settings: TrainSettings) -> dict[str, Tensor]:
-    """`propagate_labels` from the train split, for the other two."""
-    if torch.equal(task.val.targets, task.train.targets):
-        # Without a val split of its own, nothing could say how far to trust the walks.
-        settings = replace(settings, label_walks=0)
-    nodes = task.val.targets, task.test.targets
-    propagated = propagate_labels(
-        task.graph, task.train, len(task.classes), settings, torch.cat(nodes)
-    )
-    return dict(zip(("val", "test"), propagated.split([*map(len, nodes)]), strict=True))
+@dataclass(frozen=True, eq=False)
+class Propagation:
+    """All that was fitted. A prediction then depends only on where a node's own walks lead."""
+
+    columns: Tensor  # [known, outputs + 1]: `_centred` labels.
+    usual_mass: Tensor  # [walks]
+    weights: Tensor  # [walks + lengths of profiles]
+    bias: Tensor  # [outputs]
+    voters: Tensor  # int64: those of the known nodes whose profiles vote.
+    ballots: Tensor  # [lengths, voters, outputs]
+
+    @classmethod
+    def fit(
+        cls, walks: "Walks", known: Split, kind: TaskKind, profiles: bool
+    ) -> "Propagation | None":
+        """None if the `known` labels do not predict one another."""
+        if len(known.y) < FOLDS or not walks.steps or not walks.graph.edge_index.numel():
+            return None
+        y, sources, walker = kind.columns(known.y), known.targets, walks.walker
+        folds = list(_folds(len(y), y.device))
+        reached = (
+            walker.walks(sources[shown], _centred(y[shown]), sources[hidden])
+            for shown, hidden in folds
+        )
+        sums = torch.cat([torch.stack(list(each)) for each in reached], 1)
+        mass, hidden = sums[..., -1], torch.cat([hidden for _, hidden in folds])
+        usual = mass.where(mass > 0, torch.nan).nanmedian(1).values.nan_to_num(1)
+        votes, ballots = _votes(sums, usual[:, None, None]), y.new_empty(0, 0, y.size(1))
+        if profiles:  # Their time is cubic in the voters, so of many labels only a sample votes.
+            hidden, votes = hidden[:ENOUGH_HIDDEN], votes[:, :ENOUGH_HIDDEN]
+            cosines = walks.profiles.cosines(sources[hidden])
+            votes = torch.cat([votes, _hidden_votes(cosines, y[hidden])])
+            ballots = ridge(cosines, y[hidden]).float()
+        if (fit := _fit(votes.double(), known.y[hidden], kind)) is None:
+            return None
+        return cls(_centred(y), usual, *fit, hidden[: ballots.size(1)], ballots)
+
+    def evidence(self, walks: "Walks", sources: Tensor, nodes: Tensor) -> Evidence:
+        """`sources` has the node of each known label in this graph, or -1."""
+        columns, usual, weights, bias, voters, ballots = (
+            x.to(nodes.device) for x in vars(self).values()
+        )
+        logits, reached = Evidence.none(len(nodes), len(bias), nodes.device)
+        sums = walks.walker.walks(sources[sources >= 0], columns[sources >= 0], nodes)
+        for walk, mass, weight in zip(sums, usual, weights, strict=False):
+            logits += weight * _votes(walk, mass)
+            reached |= walk[:, -1:] > 0
+        if (present := sources[voters] >= 0).any():
+            alike = walks.profiles.votes(sources[voters[present]], ballots[:, present], nodes)
+            for vote, weight in zip(alike, weights[len(usual) :], strict=True):
+                logits += weight * vote
+                reached |= vote.any(1, keepdim=True)
+        return Evidence(logits.add_(bias).mul_(reached), reached)
 
 
-def propagate_labels(
-    graph: Graph, known: Split, classes: int, settings: TrainSettings, nodes: Tensor
-) -> Tensor:
-    """Logits [nodes, classes] to add to a network's.
+@dataclass(frozen=True, eq=False)
+class Walks:
+    """The walks of one graph, prepared when they are first needed."""
 
-    They are zero for a node that reaches no label, and for all if the `known` labels do not
-    predict one another in this graph.
-    """
-    propagated = torch.zeros(len(nodes), classes, device=graph.device)
-    if len(known.y) < FOLDS or not settings.label_walks or not graph.edge_index.numel():
-        return propagated
-    walker, profiles, sources = Walker(graph, settings.label_walks), None, known.targets
-    y = (known.y if known.y.dim() == 2 else one_hot(known.y, classes)).float()
-    # Training and prediction must decide alike, so this counts all nodes that either could ask for.
-    candidates = graph.of_same_types(sources)
-    if settings.walk_profiles and Profiles.affordable(walker, len(y), int(candidates.sum())):
-        profiles = Profiles(walker, sources)
+    graph: Graph
+    steps: int
+    keys: Callable[[], Tensor]
 
-    folds = list(_folds(len(y), graph.device))
-    reached = (walker.walks(sources[shown], y[shown], sources[hidden]) for shown, hidden in folds)
-    sums = torch.cat([torch.stack(list(walks)) for walks in reached], 1)
-    mass = sums[..., -1:]
-    usual = mass.where(mass > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(1)
-    votes = _votes(sums, usual)
-    if profiles:
-        alike = [profiles.hidden_votes(shown, y, hidden) for shown, hidden in folds]
-        votes = torch.cat([votes, torch.cat(alike, 1)])
-    if (fit := _fit(votes.double(), known.y[torch.cat([hidden for _, hidden in folds])])) is None:
-        return propagated
+    @cached_property
+    def walker(self) -> Walker:
+        return Walker(self.graph, self.steps)
 
-    weights, reaches_any = iter(fit[0]), torch.zeros_like(propagated[:, :1], dtype=torch.bool)
-    for walk, scale in zip(walker.walks(sources, y, nodes), usual, strict=True):
-        propagated += next(weights) * _votes(walk, scale)
-        reaches_any |= walk[:, -1:] > 0
-    asked = candidates[nodes]
-    for vote in profiles.votes(y, nodes[asked]) if profiles else ():
-        propagated[asked] += next(weights) * vote
-        reaches_any[asked] |= vote.any(1, keepdim=True)
-    return propagated.add_(fit[1]).mul_(reaches_any)
+    @cached_property
+    def profiles(self) -> Profiles:
+        return Profiles(self.walker, self.keys())
+
+
+def _centred(y: Tensor) -> Tensor:
+    """With a last column of ones, which measures how much of a walk ends on a label."""
+    return torch.cat([y - y.mean(0), y.new_ones(len(y), 1)], 1) / len(y)
+
+
+def _hidden_votes(cosines: Tensor, y: Tensor) -> Tensor:
+    """[lengths, voters, outputs]: the votes for each fold, from the others."""
+    voters, votes = torch.arange(len(y), device=y.device), []
+    for hidden in voters.tensor_split(FOLDS):
+        shown = voters[~torch.isin(voters, hidden)]
+        ballots = ridge(cosines[:, shown[:, None], shown], y[shown])
+        votes.append(cosines[:, hidden[:, None], shown] @ ballots)
+    return torch.cat(votes, 1).float()
 
 
 def _folds(count: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
@@ -118,8 +135,8 @@ def _votes(sums: Tensor, usual_mass: Tensor) -> Tensor:
     return sums[..., :-1] / (sums[..., -1:] + SHRINKAGE * usual_mass)
 
 
-def _fit(votes: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Ridge logistic regression on [walks, targets, classes]: a weight per walk, and a bias."""
+def _fit(votes: Tensor, y: Tensor, kind: TaskKind) -> tuple[Tensor, Tensor] | None:
+    """A ridge fit on [walks, targets, outputs]: a weight per walk, and a bias."""
     size = votes.square().mean((1, 2)).sqrt().clamp(min=1e-4)
     problems = 1 if y.dim() == 1 else y.size(1)
 
@@ -131,7 +148,7 @@ def _fit(votes: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
         def loss() -> Tensor:
             optimizer.zero_grad()
             logits = torch.tensordot(weights, columns, 1) + bias
-            total = problems * summed_loss(logits, y) + weights.square().sum()
+            total = problems * kind.summed_loss(logits, y) + weights.square().sum()
             total.backward()
             return total.detach()
 

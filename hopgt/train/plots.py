@@ -1,5 +1,6 @@
-"""Pictures of a run: its learning curves, its confusion matrix and a map of its embeddings."""
+"""Pictures of a run: its learning curves, its errors and a map of its embeddings."""
 
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from sklearn.manifold import TSNE
 from torch import Tensor
 
 from hopgt.train import storage
-from hopgt.train.metrics import decide
-from hopgt.train.run import Run, SeedResult, best_of
+from hopgt.train.kinds import Regression
+from hopgt.train.results import SeedResult, best_of
+from hopgt.train.run import Run
 
 MOST_POINTS = 1500  # t-SNE takes a few seconds for these.
 MOST_CLASSES, MOST_COLOURS, LONGEST_NAME = 20, 9, 24
@@ -34,41 +36,47 @@ _STYLE: Any = {
 def draw(folder: Path, run: Run, split: str, logits: Tensor, embeddings: Tensor, y: Tensor) -> None:
     """The saved seed's `logits` and `embeddings` are those of the nodes of `split`."""
     names = [n if len(n) <= LONGEST_NAME else n[: LONGEST_NAME - 1] + "…" for n in run.classes]
-    y, decided = y.cpu(), decide(logits.cpu(), run.multi_label)
+    y, decided = y.cpu(), run.task.decide(logits.cpu(), run.blend.threshold)
     nodes = f"{len(y):,} {split} nodes"
-    matrix = outcomes if run.multi_label else confusion
     with rc_context(_STYLE):
-        figures = [curves(run.results), matrix(decided, y, names, nodes)]
-        figures.append(embedding_map(embeddings.cpu(), y, names, nodes))
-        for name, figure in zip(storage.PLOTS, figures, strict=True):
+        figures = {storage.CURVES: curves(run.results, run.task.metrics[0])}
+        if isinstance(run.task, Regression):
+            values = run.task.values(y)
+            figures[storage.ERRORS] = errors(run.task.values(decided), values, nodes)
+            y, names = _quarters(values)
+        else:
+            matrix = outcomes if y.dim() == 2 else confusion
+            figures[storage.CONFUSION] = matrix(decided, y, names, nodes)
+        figures[storage.MAP] = embedding_map(embeddings.cpu(), y, names, nodes)
+        for name, figure in figures.items():
             with storage.replacing(folder / name) as partial:
                 figure.savefig(partial, format="png", dpi=130)
 
 
-def curves(results: list[SeedResult]) -> Figure:
+def curves(results: list[SeedResult], metric: str) -> Figure:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    losses, accuracies = figure.subplots(1, 2)
+    losses, scores = figure.subplots(1, 2)
     saved = best_of(results)
     for result in results:
         epochs = np.arange(1, len(result.history) + 1)
-        train_loss, val_loss, accuracy, *_ = zip(*result.history, strict=True)
+        train_loss, val_loss, score, *_ = zip(*result.history, strict=True)
         for axes, values, name, colour in (
             (losses, train_loss, "train, with dropout and smoothing", _COLOURS[0]),
             (losses, val_loss, "validation, calibrated", _COLOURS[1]),
-            (accuracies, accuracy, "the network", _COLOURS[1]),
+            (scores, score, f"the {result.networks[0].name} network", _COLOURS[1]),
         ):
             style = {"label": name, "marker": "."} if result is saved else {"alpha": 0.25}
             axes.plot(epochs, values, color=colour, markersize=3, **style)
-    if saved.blend.walks:
-        point = saved.best_epoch + 1, saved.blend.val_accuracy
-        accuracies.plot(*point, "D", color=_COLOURS[2], label="with label walks")
-    for axes, title in (losses, "Loss"), (accuracies, "Validation accuracy"):
+    point = saved.best_epoch + 1, saved.blend.val_score
+    scores.plot(*point, "D", color=_COLOURS[2], label="the whole model")
+    for axes, title in (losses, "Loss"), (scores, f"Validation {metric}"):
         label = f"saved: seed {saved.seed}, epoch {saved.best_epoch + 1}"
         axes.axvline(saved.best_epoch + 1, color=_GREY, linestyle=":", label=label)
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend()
-    accuracies.yaxis.set_major_formatter(PercentFormatter(1))
+    if metric == "accuracy":
+        scores.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
 
@@ -77,7 +85,28 @@ def confusion(decided: Tensor, y: Tensor, names: list[str], nodes: str) -> Figur
     size = len(groups)
     counts = (group[y] * size + group[decided]).bincount(minlength=size**2).view(size, size)
     labels = {"title": f"Confusion on {nodes}", "xlabel": "predicted", "ylabel": "true"}
-    return _heat_map(counts, groups, groups, **labels)
+    rows, columns = counts.any(1), counts.any(0) | counts.any(1)
+    titles = ([*compress(groups, kept)] for kept in (rows, columns))
+    return _heat_map(counts[rows][:, columns], *titles, **labels)
+
+
+def errors(predicted: Tensor, actual: Tensor, nodes: str) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    pairs, sizes = figure.subplots(1, 2)
+    step = -(-len(actual) // 10_000)
+    pairs.scatter(actual[::step], predicted[::step], 8, color=_COLOURS[0], alpha=0.4, linewidths=0)
+    pairs.axline((float(actual[0]),) * 2, slope=1, color=_GREY, linestyle=":")
+    pairs.set(title=f"Predictions for {nodes}", xlabel="true", ylabel="predicted")
+    sizes.hist((predicted - actual).numpy(), 50, color=_COLOURS[0])
+    sizes.set(title="Errors", xlabel="predicted − true", ylabel="nodes")
+    return figure
+
+
+def _quarters(values: Tensor) -> tuple[Tensor, list[str]]:
+    bounds = np.unique(np.quantile(values.numpy(), [0.25, 0.5, 0.75, 1]))
+    return torch.from_numpy(np.searchsorted(bounds, values)), [
+        f"up to {bound:.4g}" for bound in bounds
+    ]
 
 
 def outcomes(decided: Tensor, y: Tensor, names: list[str], nodes: str) -> Figure:
@@ -105,7 +134,7 @@ def embedding_map(embeddings: Tensor, y: Tensor, names: list[str], nodes: str) -
         across, up = points[(group[y] == number).numpy()].T
         dots.append(axes.scatter(across, up, area, color=colour, linewidths=0))
     # Names are set afterwards, since a legend drops those that start with an underscore.
-    legend = figure.legend(dots, ["-"] * len(dots), loc="outside right center", title="true class")
+    legend = figure.legend(dots, ["-"] * len(dots), loc="outside right center", title="true label")
     for dot in legend.findobj(PathCollection):
         dot.set_sizes([40])
     for text, name in zip(legend.get_texts(), groups, strict=True):

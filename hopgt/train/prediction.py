@@ -1,11 +1,13 @@
 """`predict`: a run's labels, probabilities and embeddings for the nodes of a graph."""
 
+import logging
 import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
@@ -14,18 +16,26 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hopgt.checks import Checks
-from hopgt.data import load_graph
-from hopgt.data.labels import LABEL_SEPARATOR
+from hopgt.data import DATASETS, load_graph
+from hopgt.data.fields import is_labelled
 from hopgt.models import Graph
-from hopgt.models.parts import is_hetero, node_ids
-from hopgt.models.schema import positions
-from hopgt.train.label_propagation import propagate_labels
+from hopgt.models.encoding import positions
+from hopgt.models.graph import in_fitted_order
+from hopgt.models.parts import is_hetero, node_ids, read_parts
+from hopgt.train import marks
+from hopgt.train.label_propagation import Evidence, Walks
 from hopgt.train.loader import SMALLEST_BATCH
-from hopgt.train.metrics import decide, scores
+from hopgt.train.profiles import node_keys
+from hopgt.train.report import shown
 from hopgt.train.run import Run
 from hopgt.train.storage import replacing
-from hopgt.train.task import Split, is_labelled, node_store, read_labels
+from hopgt.train.task import node_store, read_labels
 
+logger = logging.getLogger("hopgt")
+
+FEWEST_KNOWN = (
+    0.05  # Of a type's nodes. Below this share, the ids have probably changed their form.
+)
 BATCHES_PER_PLAN = 16
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@－＝＋＠]")
 _NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
@@ -37,20 +47,25 @@ class Prediction:
 
     ids: list[str]
     classes: list[str]
-    labels: list[str]  # Several labels of a node are joined by "|".
+    labels: list[Any]  # Several labels of a node are joined by "|". A regression's are floats.
     probabilities: Tensor  # [n, classes]
     embeddings: Tensor  # [n, width]
     test_metrics: dict[str, float]  # On those of the run's test nodes that have a label here.
+    splits: list[str] | None = None  # "train", "val" or "test" in the run, or else "".
 
     def write(self, path: str | Path) -> None:
-        """Columns id, label and p_CLASS, as Parquet if the suffix says so, or else as CSV."""
-        names = [f"p_{name}" for name in self.classes]
-        _write_table(Path(path), {"id": self.ids, "label": self.labels}, names, self.probabilities)
+        """Columns id, label, p_CLASS and split, as Parquet, TSV or CSV by the suffix."""
+        numbers = zip(
+            (f"p_{name}" for name in self.classes), _columns(self.probabilities), strict=True
+        )
+        labels = self.labels if self.classes else np.array(self.labels)
+        splits = {} if self.splits is None else {"split": self.splits}
+        _write_table(Path(path), {"id": self.ids, "label": labels, **dict(numbers), **splits})
 
     def write_embeddings(self, path: str | Path) -> None:
         """Columns id, e0, e1, ..."""
-        names = [f"e{column}" for column in range(self.embeddings.size(1))]
-        _write_table(Path(path), {"id": self.ids}, names, self.embeddings)
+        numbers = {f"e{number}": column for number, column in enumerate(_columns(self.embeddings))}
+        _write_table(Path(path), {"id": self.ids, **numbers})
 
 
 @torch.no_grad()
@@ -59,19 +74,28 @@ def predict(
 ) -> Prediction:
     """`data` is a PyG graph or what `hopgt.data.load_graph` takes. It needs no labels."""
     run = run if isinstance(run, Run) else Run.load(run)
+    is_dataset = isinstance(data, str) and data.lower() in DATASETS and not Path(data).is_dir()
     if data is None or isinstance(data, str | Path):
-        data = load_graph(data, directed=run.directed)
-    model, trained_size = run.model.eval(), run.training.batch_size or SMALLEST_BATCH
+        data = load_graph(data, directed=run.directed, kinds=run.kinds)
+    model = run.model.eval()
+    trained_size = max(recipe.training.batch_size or SMALLEST_BATCH for recipe in run.recipes)
     batch_size = trained_size if batch_size is None else batch_size
     Checks("predict").integer("batch_size", batch_size, lowest=1)
     graph = model.flatten(data)
     _check_complete(run, data)
     store, nodes = node_store(data, run.target), graph.nodes(run.target)
+    ids = node_ids(store)
+    are_same = _are_same_rows(run, store, graph, nodes)
+    if is_dataset and not are_same:
+        raise ValueError(
+            "PyG has renumbered this dataset's nodes: restore its cache, or train again"
+        )
+    _compare_with_training(run, data, are_same)
     if (order := _training_order(graph, data)) is not None:
         graph, nodes = graph.renumbered(order), order.argsort()[nodes]
 
-    ids = node_ids(store)
-    test = positions(run.test_ids, ids)
+    comparable = ids if are_same else []
+    test = positions(run.splits["test"], comparable)
     test = test[test >= 0]
     others = torch.ones(len(ids), dtype=torch.bool).index_fill_(0, test, False).nonzero()[:, 0]
     others = others[nodes.cpu()[others].argsort()]
@@ -79,7 +103,7 @@ def predict(
     groups = [test[rank :: run.num_ranks] for rank in range(run.num_ranks)]
     groups += others.split(BATCHES_PER_PLAN * trained_size)
 
-    logits = torch.empty(len(ids), len(run.classes), dtype=torch.float32)
+    logits = torch.empty(len(ids), run.task.outputs, dtype=torch.float32)
     embeddings = torch.empty(len(ids), model.settings.width, dtype=torch.float32)
     with tqdm(total=len(ids), unit="node", mininterval=0.5, disable=not progress) as bar:
         for group in filter(len, groups):
@@ -95,25 +119,55 @@ def predict(
             "those of training"
         )
 
-    propagated = _propagated(run, graph, nodes, ids).cpu()
-    logits = run.blend(logits, propagated) if propagated.any() else logits / run.temperature
-    decided = decide(logits, run.multi_label)
-    if run.multi_label:
-        sets = (zip(run.classes, flags, strict=True) for flags in decided.tolist())
-        labels = [LABEL_SEPARATOR.join(name for name, has in pairs if has) for pairs in sets]
-    else:
-        labels = [run.classes[index] for index in decided.tolist()]
-    probabilities = logits.sigmoid() if run.multi_label else logits.softmax(1)
-    metrics = _test_metrics(run, store, decided, test)
-    return Prediction(ids, run.classes, labels, probabilities, embeddings, metrics)
+    evidence = Evidence.none(*logits.shape, logits.device)
+    rows = positions(run.known.ids, comparable).to(graph.device)
+    if run.propagation and (rows >= 0).any():
+        # From those of the run's training nodes that are in this graph, never from its own labels.
+        keys = node_keys(data)
+        walks = Walks(
+            graph, run.training.label_walks, lambda: keys if order is None else keys[order.cpu()]
+        )
+        found = run.propagation.evidence(walks, nodes[rows].where(rows >= 0, -1), nodes)
+        evidence = Evidence._make(part.cpu() for part in found)
+    logits = run.blend(logits, evidence)
+    labels, probabilities = run.task.decode(logits, run.blend.threshold)
+    split_of = {node: split for split, members in reversed(run.splits.items()) for node in members}
+    splits = [split_of.get(node, "") if are_same else "" for node in ids]
+    metrics = _test_metrics(run, store, logits, test)
+    return Prediction(ids, run.classes, labels, probabilities, embeddings, metrics, splits)
 
 
-def _propagated(run: Run, graph: Graph, nodes: Tensor, ids: list[str]) -> Tensor:
-    """From those of the run's training nodes that are in this graph, never from its own labels."""
-    rows = positions(run.known.ids, ids).to(graph.device)
-    y = torch.tensor(run.known.y, device=graph.device)
-    known = Split(nodes[rows[rows >= 0]], y[rows >= 0])
-    return propagate_labels(graph, known, len(run.classes), run.training, nodes)
+def _are_same_rows(run: Run, store: Any, graph: Graph, nodes: Tensor) -> bool:
+    """Row 7 of another table is not the node that was row 7 in training."""
+    if not run.marks or not marks.is_numbered(store):
+        return True
+    count = sum(t.num_nodes for t in graph.schema.node_types if run.target in (None, t.name))
+    return marks.agree(run.marks, marks.marks_of(store, graph, nodes, count))
+
+
+def _compare_with_training(run: Run, data: Any, are_same: bool) -> None:
+    parts = read_parts(data)
+    for known in run.model.schema.tables:
+        if (table := (parts.node_sets | parts.edge_sets).get(known.name)) is None:
+            continue
+        name, size = shown(known.name), len(table.nodes)
+        for column in known.encoding.moved_columns(in_fitted_order(known, table)):
+            low, *_, high = known.encoding.quantiles[column]
+            column_name = known.feature_names[column] if known.feature_names else column
+            message = f"column {column_name!r} of {name} has moved far outside its training range"
+            warnings.warn(f"{message}, {low:.10g} to {high:.10g}", stacklevel=4)
+        if known.name in parts.node_sets:
+            found = (
+                int((known.rows_of(table.ids) >= 0).sum())
+                if table.ids
+                else min(size, known.num_nodes)
+            )
+            found *= are_same or run.target not in (None, known.name)
+            logger.info(message := f"the run knows {found:,} of the {size:,} nodes of {name}")
+            if found < FEWEST_KNOWN * min(size, known.num_nodes):
+                warnings.warn(
+                    f"{message}; unless they are new, their ids have changed", stacklevel=4
+                )
 
 
 def _check_complete(run: Run, data: Any) -> None:
@@ -122,7 +176,7 @@ def _check_complete(run: Run, data: Any) -> None:
     if run.target is None:
         return
     if run.target not in data.node_types:
-        raise ValueError(f"the graph has no node type {run.target!r}, which the run classifies")
+        raise ValueError(f"the graph has no node type {run.target!r}, which the run predicts")
     present = {"__".join(relation) for relation in data.edge_types}
     if missing := [name for name in run.model.schema.relations if name not in present]:
         warnings.warn(f"the graph lacks {missing}, which the run was trained with", stacklevel=3)
@@ -147,36 +201,29 @@ def _training_order(graph: Graph, data: Any) -> Tensor | None:
     return None if (joined.diff() > 0).all() else joined
 
 
-def _test_metrics(run: Run, store: Any, decided: Tensor, test: Tensor) -> dict[str, float]:
-    if "y" not in store:
+def _test_metrics(run: Run, store: Any, logits: Tensor, test: Tensor) -> dict[str, float]:
+    if store.get("y") is None:
         return {}
-    y = read_labels(store, len(decided))
+    y, classes = read_labels(store, len(logits))
     test = test[is_labelled(y[test])]
-    if not len(test):
-        return {}
-    y, decided = y[test], decided[test]
-    # Classes go by name. One that the run does not know can only be missed.
-    count = y.size(1) if y.dim() == 2 else int(y.max()) + 1
-    names = [str(name) for name in store.get("classes", range(count))]
-    classes = list(dict.fromkeys(run.classes + names))
-    number = positions(names, classes)
-    if y.dim() == 1 and not run.multi_label:
-        return scores(decided, number[y])
-
-    def flags(values: Tensor, columns: Tensor) -> Tensor:
-        if values.dim() == 1:
-            values = torch.nn.functional.one_hot(values, len(columns))
-        return torch.zeros(len(test), len(classes)).index_copy_(1, columns, values.float())
-
-    return scores(flags(decided, torch.arange(len(run.classes))).bool(), flags(y, number))
+    return (
+        run.task.score_later(logits[test], y[test], classes, run.blend.threshold)
+        if len(test)
+        else {}
+    )
 
 
-def _write_table(path: Path, text: dict[str, list[str]], names: list[str], numbers: Tensor) -> None:
+def _columns(numbers: Tensor) -> np.ndarray:
+    return numbers.T.contiguous().numpy()
+
+
+def _write_table(path: Path, columns: dict[str, Any]) -> None:
+    """A list is text, and an array is numbers."""
     parquet = path.suffix.lower() == ".parquet"
-    columns = [
-        pa.array(cells if parquet else map(_as_text, cells), pa.string()) for cells in text.values()
-    ]
-    table = pa.table([*columns, *numbers.T.contiguous().numpy()], names=[*text, *names])
+    for name, cells in columns.items():
+        if isinstance(cells, list):
+            columns[name] = pa.array(cells if parquet else map(_as_text, cells), pa.string())
+    table = pa.table(columns)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         if parquet:

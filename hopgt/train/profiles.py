@@ -5,65 +5,85 @@ are a ridge regression on the cosines of profiles. Unlike a walk's mean label, t
 nodes of a well-mixed region, and does not count alike training nodes again and again.
 """
 
+import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from hopgt.models.parts import is_hetero, node_ids
 from hopgt.ops.sets.sparse_rows import SparseRows
+from hopgt.reference.random import random_bits
 from hopgt.train.walks import Walker
 
 RIDGE = 2.0
-MOST_KNOWN, MOST_PRODUCTS = 2048, 2**35  # The time is cubic in the first, and linear in the second.
 WALKS_AT_ONCE = 64
 
 
+def node_keys(data: Any) -> Tensor:
+    """int64 [N]: a hash of each node's type and id, which no other node changes."""
+    stores = data.node_items() if is_hetero(data) else [("", data.node_stores[0])]
+    names = (f"{name}/{node}" for name, store in stores for node in node_ids(store))
+    return torch.tensor(
+        [zlib.crc32(name.encode(errors="replace")) for name in names], dtype=torch.int64
+    )
+
+
 class Profiles:
-    """Of the `known` nodes, for walks of a quarter, a half and all of the walker's steps."""
+    """For walks of a quarter, a half and all of the walker's steps."""
 
-    @staticmethod
-    def affordable(walker: Walker, known: int, candidates: int) -> bool:
-        size = len(walker.edges) + len(walker.edges.values)
-        return known <= MOST_KNOWN and candidates * size * walker.steps <= MOST_PRODUCTS
-
-    def __init__(self, walker: Walker, known: Tensor) -> None:
-        self.gather, self.spread, self.known = walker.edges, walker.edges.transposed(), known
+    def __init__(self, walker: Walker, keys: Tensor) -> None:
+        self.gather, self.spread = walker.edges, walker.edges.transposed()
         self.lengths = sorted({max(walker.steps // part, 1) for part in (1, 2, 4)})
         self.weight = 1 / walker.edges.counts.clamp(min=1)
+        squares = self.squared_norms(keys.to(self.weight.device))
+        # Zero where all walks die out, or so nearly that float32 loses their products.
+        self.scales = squares.rsqrt().where(squares > 1e-30, 0)[..., None]
+
+    def squared_norms(self, keys: Tensor) -> Tensor:
+        """[lengths, N], on 64 random directions. That validates as well as the true norms do, which
+        take a walk from every node.
+        """
+        places = torch.arange(32, device=keys.device)
+        words = random_bits(keys.new_zeros(1), keys[:, None], places[:2]).int()
+        signs = (words[..., None] >> places.int() & 1).flatten(1).float().mul_(2).sub_(1)
+        start = signs.mul_(self.weight.sqrt()[:, None])
+        return torch.stack(
+            [state.square().mean(1) for state in self._at_lengths(self.gather, start)]
+        )
+
+    def ends(self, starts: Tensor) -> Iterator[Tensor]:
+        """For each length, the chances [N, starts] to end on a node."""
+        ones = torch.eye(len(starts), device=starts.device, dtype=self.weight.dtype)
+        return self._at_lengths(self.spread, self._placed(starts, ones))
+
+    def cosines(self, nodes: Tensor) -> Tensor:
+        """float64 [lengths, nodes, nodes]."""
         columns = [
-            torch.stack([self._overlaps(ends, length)[known] for length, ends in self._ends(part)])
-            for part in known.split(WALKS_AT_ONCE)
-        ]
-        products = torch.cat(columns, 2).double()
-        self.inverse_norms = _inverse_root(products.diagonal(0, 1, 2))[..., None]
-        self.cosines = products.mul_(self.inverse_norms).mul_(self.inverse_norms.mT)
-
-    def hidden_votes(self, shown: Tensor, y: Tensor, hidden: Tensor) -> Tensor:
-        """[lengths, hidden, classes], from the labels of `shown`. Both index the known nodes."""
-        weights = _ridge(self.cosines[:, shown[:, None], shown], y[shown])
-        return (self.cosines[:, hidden[:, None], shown] @ weights).float()
-
-    def votes(self, y: Tensor, nodes: Tensor) -> Iterator[Tensor]:
-        """[nodes, classes] for each length."""
-        squares = [
-            torch.stack([self.weight @ ends.square() for _, ends in self._ends(part)])
+            torch.stack(
+                [
+                    self._overlaps(*pair)[nodes]
+                    for pair in zip(self.ends(part), self.lengths, strict=True)
+                ]
+            )
             for part in nodes.split(WALKS_AT_ONCE)
         ]
-        scales = _inverse_root(torch.cat(squares, 1))[..., None]
-        weights = (_ridge(self.cosines, y) * self.inverse_norms).float()
-        for length, weight, scale in zip(self.lengths, weights, scales, strict=True):
-            ends = _power(self.spread, length, self._placed(self.known, weight))
-            yield self._overlaps(ends, length)[nodes] * scale
+        scales = self.scales[:, nodes].double()
+        return torch.cat(columns, 2).double().mul_(scales).mul_(scales.mT)
+
+    def votes(self, voters: Tensor, ballots: Tensor, nodes: Tensor) -> Iterator[Tensor]:
+        """For each length, the cosines of `nodes` with `voters`, times their `ballots`."""
+        for length, ballot, scale in zip(self.lengths, ballots, self.scales, strict=True):
+            ends = _power(self.spread, length, self._placed(voters, ballot * scale[voters]))
+            yield self._overlaps(ends, length)[nodes] * scale[nodes]
 
     def _placed(self, nodes: Tensor, rows: Tensor) -> Tensor:
         return rows.new_zeros(len(self.gather), rows.size(1)).index_copy_(0, nodes, rows)
 
-    def _ends(self, starts: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each length, with the chances [all nodes, starts] to end on a node."""
-        ends, walked = self._placed(starts, torch.eye(len(starts), device=starts.device)), 0
-        for length in self.lengths:
-            ends, walked = _power(self.spread, length - walked, ends), length
-            yield length, ends
+    def _at_lengths(self, matrix: SparseRows, state: Tensor) -> Iterator[Tensor]:
+        for walked, length in zip([0, *self.lengths], self.lengths, strict=False):
+            yield (state := _power(matrix, length - walked, state))
 
     def _overlaps(self, ends: Tensor, length: int) -> Tensor:
         """The inner product of every node's profile with that of each column."""
@@ -76,11 +96,7 @@ def _power(matrix: SparseRows, times: int, state: Tensor) -> Tensor:
     return state
 
 
-def _inverse_root(squares: Tensor) -> Tensor:
-    """Zero where all walks die out, or so nearly that float32 loses their products."""
-    return squares.rsqrt().where(squares > 1e-30, 0)
-
-
-def _ridge(cosines: Tensor, y: Tensor) -> Tensor:
+def ridge(cosines: Tensor, y: Tensor) -> Tensor:
+    """The ballots [lengths, voters, outputs] whose votes fit the centred labels."""
     damped = cosines + RIDGE * torch.eye(len(y), device=y.device)
     return torch.cholesky_solve((y - y.mean(0)).double(), torch.linalg.cholesky(damped))

@@ -1,6 +1,7 @@
 """The files of a run. Each is replaced atomically, and none holds code."""
 
 import fcntl
+import hashlib
 import json
 import os
 import stat
@@ -14,10 +15,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION, IDS, WEIGHTS = "run.json", "ids.json", "weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
-PLOTS = "curves.png", "confusion.png", "embeddings.png"
+CURVES, CONFUSION, ERRORS, MAP = PLOTS = (
+    "curves.png",
+    "confusion.png",
+    "errors.png",
+    "embeddings.png",
+)
 CHECKPOINT_TIME_SHARE = 0.03
 
 TensorGroups = dict[str, dict[str, Tensor]]
@@ -72,6 +78,13 @@ def replace_run(folder: Path, files: dict[str, bytes]) -> None:
 
 def json_bytes(content: dict[str, Any], indent: int | None = None) -> bytes:
     return f"{json.dumps({'format_version': FORMAT_VERSION, **content}, indent=indent)}\n".encode()
+
+
+def digest(content: bytes | dict[str, Any]) -> str:
+    """A description's does not depend on how its file is laid out."""
+    if isinstance(content, dict):
+        content = json.dumps(_as_read_back(content), sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -132,14 +145,6 @@ def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
         os.close(handle)
 
 
-def unfinished_identity(folder: Path) -> dict[str, Any]:
-    """That of the folder's checkpoint. `Checkpoint.read` reports one that is damaged."""
-    try:
-        return read_tensors(folder / CHECKPOINT)[1]["identity"]
-    except (OSError, ValueError):
-        return {}
-
-
 def _as_read_back(values: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(values))
 
@@ -149,6 +154,15 @@ class Saved(NamedTuple):
     notes: dict[str, Any]
 
 
+def read_checkpoint(folder: Path) -> Saved:
+    tensors, notes = read_tensors(folder / CHECKPOINT)
+    groups: TensorGroups = {}
+    for key, tensor in tensors.items():
+        group, name = key.split("/", 1)
+        groups.setdefault(group, {})[name] = tensor
+    return Saved(groups, notes)
+
+
 class Checkpoint:
     """The state of an unfinished training. `identity` says which training that is."""
 
@@ -156,28 +170,20 @@ class Checkpoint:
         self.path, self.next_time = folder / CHECKPOINT, 0.0
         self.identity = _as_read_back(identity)
 
-    def read(self, overwrite: bool, defaults: dict[str, Any]) -> Saved | None:
-        """The saved state, if it is of this training. Settings newer than it had `defaults`."""
-        if not self.path.exists():
-            return None
-        try:
-            tensors, notes = read_tensors(self.path)
-            began = notes["identity"]
-            newer = {name: value for name, value in defaults.items() if name not in began}
-            for name, saved in {**began, **_as_read_back(newer)}.items():
-                if saved != (value := self.identity.get(name)):
-                    cause = "other data" if name == "data" else f"{name} {saved}, not {value}"
-                    raise ValueError(f"{self.path.parent}: holds an unfinished run with {cause}")
-        except ValueError as error:
-            if overwrite:
-                return None
-            raise FileExistsError(f"{error}; pass --overwrite to start again") from None
-        self.identity = began
-        groups: TensorGroups = {}
-        for key, tensor in tensors.items():
-            group, name = key.split("/", 1)
-            groups.setdefault(group, {})[name] = tensor
-        return Saved(groups, notes)
+    def resume(self, saved: Saved | None, overwrite: bool) -> Saved | None:
+        """`saved`, if it is of this training."""
+        began = saved.notes["identity"] if saved else {}
+        for name, value in self.identity.items() if saved else ():
+            if began.get(name) != value:
+                if overwrite:
+                    return None
+                cause = "other data" if name == "data" else f"{name} {began.get(name)}, not {value}"
+                raise FileExistsError(
+                    f"{self.path.parent}: holds an unfinished run with {cause}; "
+                    "pass --overwrite to start again"
+                )
+        self.identity |= began
+        return saved
 
     @property
     def due(self) -> bool:

@@ -1,5 +1,6 @@
 """What is to be learned: targets, their labels and their split."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from itertools import combinations
@@ -9,31 +10,43 @@ import torch
 from torch import Tensor
 
 from hopgt.checks import Checks
+from hopgt.data.fields import SPLITS, are_nearly_unique, is_labelled
 from hopgt.models import Graph
 from hopgt.models.parts import is_hetero
+from hopgt.train.kinds import (
+    KINDS,
+    Classification,
+    MultiLabel,
+    Regression,
+    TaskKind,
+    as_classes,
+    as_values,
+)
 
-SPLITS = ("train", "val", "test")
+MOST_INTEGER_CLASSES = 100  # More are taken for classes only if they are numbered without a break.
 
 
 class Split(NamedTuple):
     targets: Tensor  # int64 [T]: numbers of nodes, or of graphs
-    y: Tensor  # int64 [T], or for multi-label targets float [T, classes]
+    y: Tensor  # In the form that the task's kind describes.
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
     graph: Graph
-    classes: list[str]
+    kind: TaskKind
     train: Split
     val: Split
     test: Split
 
     @classmethod
-    def of(cls, data: Any, graph: Graph, target: str | None = None) -> "Task":
-        """Node classification, from `y`, the three masks and, if there, `classes`."""
+    def of(
+        cls, data: Any, graph: Graph, target: str | None = None, task: str | None = None
+    ) -> "Task":
+        """From `y`, the three masks and, if there, `classes`. The labels imply the task."""
         target = labelled_type(data, target)
         store, nodes = node_store(data, target), graph.nodes(target).cpu()
-        check, y = Checks("train"), read_labels(store, len(nodes))
+        check, (y, classes) = Checks("train"), read_labels(store, len(nodes))
         labelled = is_labelled(y)
         masks = {}
         for name in SPLITS:
@@ -48,20 +61,52 @@ class Task:
         if not masks["val"].any():
             warnings.warn("no node is in the val split: stopping on the train split", stacklevel=2)
             masks["val"] = masks["train"]
-        count = y.size(1) if y.dim() == 2 else int(y.max()) + 1
-        classes = [str(name) for name in store.get("classes", range(count))]
-        if len(classes) < count or (y.dim() == 2 and len(classes) > count):
-            raise ValueError(f"y has {count} classes, and `classes` names {len(classes)}")
+        kind, y = _kind_of(task or _guess_task(y, classes, labelled), y, classes, masks["train"])
         splits = (Split(*(t[mask].to(graph.device) for t in (nodes, y))) for mask in masks.values())
-        return cls(graph, classes, *splits)
+        return cls(graph, kind, *splits)
 
-    @property
-    def multi_label(self) -> bool:
-        return self.train.y.dim() == 2
+
+def _guess_task(y: Tensor, classes: list[str] | None, labelled: Tensor) -> str:
+    if classes is None or y.dim() == 2:
+        return Regression.name if classes is None else MultiLabel.name
+    if not all(re.fullmatch(r"-?[0-9]+(\.0*)?", name) for name in classes):
+        return Classification.name
+    values = as_values(y, classes)[labelled]
+    distinct = values.unique()
+    is_crowded = len(distinct) > MOST_INTEGER_CLASSES and distinct[-1] > 1.1 * len(distinct)
+    if len(distinct) > MOST_INTEGER_CLASSES and distinct[0] < -1:  # Nobody numbers classes so.
+        return Regression.name
+    if is_crowded or are_nearly_unique(values):
+        raise ValueError(
+            f"{len(values):,} labels are {len(distinct):,} different integers, which are hardly "
+            "classes; pass --task regression, or --task classification if they are"
+        )
+    return Classification.name
+
+
+def _kind_of(
+    task: str, y: Tensor, classes: list[str] | None, train: Tensor
+) -> tuple[TaskKind, Tensor]:
+    if task not in KINDS:
+        raise ValueError(f"train: expected a task among {list(KINDS)}, got {task!r}")
+    if task == Regression.name:
+        values = as_values(y, classes)
+        median = float(values[train].median())
+        kind = Regression([], median, float((values[train] - median).abs().mean()) or 1.0)
+        return kind, kind.encode(values)
+    if classes is None:
+        y, classes = as_classes(y)
+    if task == MultiLabel.name:
+        return MultiLabel(classes), y if y.dim() == 2 else Classification(classes).columns(
+            y.clamp(min=0)
+        )
+    if y.dim() == 2:
+        raise ValueError("a classification needs one label for each node, but some have several")
+    return Classification(classes, int(2 * (y[train] == 1).sum() <= train.sum())), y
 
 
 def labelled_type(data: Any, target: str | None) -> str | None:
-    """The node type to classify. None stands for all nodes of a `Data`."""
+    """The node type to predict. None stands for all nodes of a `Data`."""
     if not is_hetero(data):
         if data.y is None or target is not None:
             raise ValueError("a Data needs labels `y`, and takes no target type")
@@ -72,7 +117,7 @@ def labelled_type(data: Any, target: str | None) -> str | None:
     if target is None and len(labelled) == 1:
         return labelled[0]
     if target not in labelled:
-        raise ValueError(f"choose the node type to classify with --target, among {labelled}")
+        raise ValueError(f"choose the node type to predict with --target, among {labelled}")
     return target
 
 
@@ -80,16 +125,26 @@ def node_store(data: Any, target: str | None) -> Any:
     return data.node_stores[0] if target is None else data[target]
 
 
-def read_labels(store: Any, count: int) -> Tensor:
+def read_labels(store: Any, count: int) -> tuple[Tensor, list[str] | None]:
+    """`y` and its classes. Floats of shape [n] are quantities, and have none."""
     check, y = Checks("train"), store.y
+    if isinstance(y, Tensor) and y.is_floating_point() and y.dim() == 1:
+        check.floats("y", y, [count])
+        if y.isinf().any():
+            raise ValueError("y must be finite, with NaN where unlabelled")
+        return y.cpu().to(torch.promote_types(y.dtype, torch.float32)), None
     if isinstance(y, Tensor) and y.dim() == 2 and (y.size(1) > 1 or y.is_floating_point()):
         check.floats("y", y := y.float().cpu(), [count, "classes"])
         if ((y < 0) | (y > 1)).any():
-            raise ValueError("multi-label y must lie in [0, 1], with rows of NaN where unlabelled")
-        return y
-    check.indices("y", y := y.flatten() if isinstance(y, Tensor) else y, [count])
-    return y.long().cpu()
-
-
-def is_labelled(y: Tensor) -> Tensor:
-    return y >= 0 if y.dim() == 1 else ~y.isnan().any(1)
+            raise ValueError(
+                "multi-label y must lie in [0, 1], with rows of NaN where unlabelled; "
+                "for a regression, give y the shape [n]"
+            )
+    else:
+        check.indices("y", y := y.flatten() if isinstance(y, Tensor) else y, [count])
+        y = y.long().cpu()
+    found = y.size(1) if y.dim() == 2 else int(y.max()) + 1 if count else 0
+    classes = [str(name) for name in store.get("classes", range(found))]
+    if len(classes) < found or (y.dim() == 2 and len(classes) > found):
+        raise ValueError(f"y has {found} classes, and `classes` names {len(classes)}")
+    return y, classes

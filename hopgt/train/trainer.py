@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from hopgt.models import GraphModel
 from hopgt.settings import Settings, setting
 from hopgt.train import ranks
-from hopgt.train.ensemble import members_of
+from hopgt.train.ensemble import members_of, outputs_of_members
+from hopgt.train.kinds import TaskKind
 from hopgt.train.loader import Loader, Step
-from hopgt.train.metrics import calibrate, score_logits, summed_loss
 
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
     epochs: int = setting(200, "most passes over the training targets", lowest=1)
     patience: int = setting(30, "stop after this many epochs without a better val loss", lowest=1)
+    min_gain: float = setting(0.0, "by how much it must be better")
     batch_size: int | None = setting(
         None, "most targets in a step, over all ranks; unset, 1,024 to 16,384", lowest=1
     )
@@ -32,8 +33,8 @@ class TrainSettings(Settings):
     weight_decay: float = setting(0.0, "decoupled decay of the other weights, as in AdamW")
     label_smoothing: float = setting(0.1, "label smoothing of the training loss", highest=1)
     averaging: float = setting(0.9, "decay per step of the weights' running mean", highest=1)
-    label_walks: int = setting(0, "edges of the longest walk to the training labels", highest=64)
-    walk_profiles: bool = setting(False, "nodes whose label walks end alike also vote")
+    label_walks: int = setting(8, "edges of the longest walk to the training labels", highest=64)
+    walk_profiles: bool = setting(True, "nodes whose label walks end alike also vote")
     members: int = setting(1, "networks whose logits are averaged", lowest=1, highest=64)
     seeds: int = setting(1, "independent trainings; the best on validation is kept", lowest=1)
     seed: int = setting(0, "the first seed")
@@ -42,9 +43,13 @@ class TrainSettings(Settings):
 class Epoch(NamedTuple):
     train_loss: float
     val_loss: float  # At the temperature that minimises it.
-    val_accuracy: float
+    val_score: float  # The first of the task's metrics.
     temperature: float
     seconds: float
+
+
+def best_epoch(history: list[Epoch]) -> int:
+    return min(range(len(history)), key=lambda epoch: history[epoch].val_loss)
 
 
 @contextmanager
@@ -60,18 +65,26 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
 
 
 class Trainer:
-    """Optimises `model`. What is evaluated and kept is a running mean of its weights."""
+    """Optimises `model`. What is evaluated and kept is a running mean of its weights.
+
+    It gives up once it gains too slowly to reach the val loss `rival` in the epochs that are left.
+    """
 
     def __init__(
-        self, model: GraphModel, loader: Loader, settings: TrainSettings, seed: int
+        self,
+        model: GraphModel,
+        loader: Loader,
+        settings: TrainSettings,
+        seed: int,
+        rival: float = math.inf,
     ) -> None:
         self.model, self.loader, self.settings, self.seed = model, loader, settings, seed
-        self.task = loader.task
+        self.task, self.rival = loader.task, rival
         self.average = deepcopy(model, {id(model.schema): model.schema}).eval()
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] = {}
         self.optimizer = _optimizer(model, settings, len(self.task.train.y))
-        self.objective: nn.Module = _Objective(model, settings.label_smoothing)
+        self.objective: nn.Module = _Objective(model, self.task.kind, settings.label_smoothing)
         if ranks.is_distributed():
             self.objective = nn.parallel.DistributedDataParallel(
                 self.objective, find_unused_parameters=True
@@ -79,12 +92,16 @@ class Trainer:
 
     @property
     def best_epoch(self) -> int:
-        return min(range(len(self.history)), key=lambda epoch: self.history[epoch].val_loss)
+        return best_epoch(self.history)
 
     @property
     def done(self) -> bool:
-        waited = len(self.history) - 1 - self.best_epoch if self.history else 0
-        return len(self.history) >= self.settings.epochs or waited >= self.settings.patience
+        s, losses = self.settings, [epoch.val_loss for epoch in self.history]
+        earlier, recent = losses[: -s.patience], losses[-s.patience :]
+        if len(losses) >= s.epochs or not earlier:
+            return len(losses) >= s.epochs
+        needed = (min(recent) - self.rival) * s.patience / (s.epochs - len(losses))
+        return min(earlier) - min(recent) <= max(s.min_gain, needed)
 
     def fit(
         self,
@@ -99,6 +116,7 @@ class Trainer:
         self.average.load_state_dict(self.best_weights)
         self.model.zero_grad()
         self.model.eval()
+        self.average.eval()
 
     def epoch(self, after_step: Callable[[], Any] = lambda: None) -> Epoch:
         start, device, number = time.perf_counter(), self.task.graph.device, len(self.history)
@@ -115,12 +133,12 @@ class Trainer:
                 after_step()
         train_loss = float(ranks.summed(total)) / len(self.task.train.y)
         logits, y = self.logits("val"), self.task.val.y
-        val_loss, temperature = calibrate(logits, y)
+        val_loss, temperature = self.task.kind.calibrate(logits, y)
         if not math.isfinite(train_loss + val_loss):
             raise FloatingPointError(f"the loss is not finite in epoch {number + 1}: lower --lr")
-        accuracy = score_logits(logits, y)["accuracy"]
+        score = self.task.kind.val_score(logits, y)
         seconds = time.perf_counter() - start
-        self.history.append(Epoch(train_loss, val_loss, accuracy, temperature, seconds))
+        self.history.append(Epoch(train_loss, val_loss, score, temperature, seconds))
         if self.best_epoch == number:
             self.best_weights = {name: w.clone() for name, w in self.average.state_dict().items()}
         return self.history[-1]
@@ -142,6 +160,9 @@ class Trainer:
             kept.copy_(buffer)
 
     def logits(self, split: str) -> Tensor:
+        # A batch norm measures its statistics here, on the averaged weights and without dropout.
+        for module in self.average.modules():
+            module.training = isinstance(module, nn.BatchNorm1d)
         return self.loader.outputs(self.average, split).logits
 
     def state(self) -> dict[str, dict[str, Tensor]]:
@@ -175,12 +196,14 @@ def _optimizer(model: GraphModel, settings: TrainSettings, targets: int) -> torc
 class _Objective(nn.Module):
     """The summed loss as a module's `forward`, which is what DDP watches."""
 
-    def __init__(self, model: GraphModel, smoothing: float) -> None:
+    def __init__(self, model: GraphModel, kind: TaskKind, smoothing: float) -> None:
         super().__init__()
-        self.model, self.smoothing = model, smoothing
+        self.model, self.kind, self.smoothing = model, kind, smoothing
 
     def forward(self, batch: Any, y: Tensor) -> Tensor:
         # Each member has its own loss: on that of their mean they would cover for one another.
-        outputs = [member.run(batch) for member in members_of(self.model)]
-        loss = torch.stack([summed_loss(out.logits, y, self.smoothing) for out in outputs]).sum()
+        outputs = outputs_of_members(self.model, batch)
+        loss = torch.stack(
+            [self.kind.summed_loss(out.logits, y, self.smoothing) for out in outputs]
+        ).sum()
         return loss + sum(out.penalty for out in outputs) * len(y) if len(y) else loss

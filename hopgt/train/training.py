@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import logging
+import warnings
 from contextlib import ExitStack
-from dataclasses import asdict, fields, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +13,30 @@ import torch
 from torch import Tensor
 
 from hopgt.data import load_graph
+from hopgt.data.fields import SPLITS
 from hopgt.extras import needs_extra
-from hopgt.models import MODELS, Graph, GraphModel, Schema
+from hopgt.models import Graph, Schema
 from hopgt.models.parts import node_ids, read_parts
-from hopgt.train import ranks, storage
-from hopgt.train.defaults import ANY_GRAPH, graph_defaults, preset_settings
-from hopgt.train.ensemble import with_members
-from hopgt.train.label_propagation import propagate_to_splits
+from hopgt.train import marks, migration, ranks, report, storage
+from hopgt.train.ensemble import weighted_sum
+from hopgt.train.label_propagation import Evidence, Propagation, Walks
 from hopgt.train.loader import Loader
-from hopgt.train.run import KnownLabels, Run, best_of
-from hopgt.train.seeds import Seeds
-from hopgt.train.task import Split, Task, labelled_type, node_store
-from hopgt.train.trainer import TrainSettings, seeded
+from hopgt.train.profiles import node_keys
+from hopgt.train.recipe import Recipe, implied_model, preset_settings, recipes, setting_names
+from hopgt.train.results import best_of
+from hopgt.train.run import KnownLabels, Run, join_networks
+from hopgt.train.seeds import Seeds, new_model
+from hopgt.train.task import Task, labelled_type, node_store
+from hopgt.train.trainer import TrainSettings
+
+logger = logging.getLogger("hopgt")
 
 
 def train(
     data: Any = None,
-    model: str = "h2gormer",
+    model: str | None = None,
     *,
+    task: str | None = None,
     preset: str | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -40,123 +47,157 @@ def train(
     progress: bool = False,
     **settings: Any,
 ) -> Run:
-    """Trains a node classifier, and scores each seed's best weights on the test split.
+    """Trains a model of the nodes' labels, and scores each seed's best weights on the test split.
 
     Args:
         data: a `HeteroData` or `Data` with `y` and masks, or what `hopgt.data.load_graph` takes.
-        preset: named settings, in place of the defaults that depend on the graph.
+        model: by default "auto", which blends three networks as the validation split decides.
+        task: "classification", "multilabel" or "regression". By default the labels say which.
+        preset: named settings of one of the papers' models.
         out: the folder to save the run in. An unfinished run of the same call resumes.
-        plots: also draw learning curves, the confusion matrix and the embeddings in `out`.
-        target: the node type to classify, if several have labels.
-        settings: fields of `TrainSettings` and of the model's `settings_type`.
+        plots: also draw learning curves, the errors and the embeddings in `out`.
+        target: the node type to predict, if several have labels.
+        settings: fields of `TrainSettings` and of the networks' `settings_type`.
     """
-    if model not in MODELS:
-        raise ValueError(f"train: expected a model among {list(MODELS)}, got {model!r}")
-    model_type, given = MODELS[model], settings
-    settings = {**(ANY_GRAPH if preset is None else preset_settings(model, preset)), **given}
-    _split_settings(model_type, settings)  # A wrong one is refused before the graph is read.
     device = ranks.choose_device(device)
     with ExitStack() as stack:
         stack.enter_context(ranks.process_group(device))
         folder = Path(out) if out is not None and ranks.rank() == 0 else None
         if folder and not overwrite:
             storage.refuse_finished(folder)  # Before a graph is read, which can take a while.
+        saved = ranks.from_first(_unfinished(folder, overwrite))
+        model, chosen = _choose(model, preset, settings, None if overwrite else saved)
         if data is None or isinstance(data, str | Path):
             data = load_graph(data, directed=directed)
-        schema = Schema.of(data)
         target = labelled_type(data, target)
-        task = Task.of(data, Graph.of(data, schema, device), target)
-        ids = node_ids(node_store(data, target))
-        fingerprint = _fingerprint(data, task) if folder else None
-        del data
-        if earlier := ranks.from_first(None if overwrite else _earlier_release(folder, model)):
-            settings = {**earlier, **given}
-        propagated = propagate_to_splits(task, _split_settings(model_type, settings)[1])
-        if preset is None and not earlier:
-            walks = bool(propagated["val"].any())
-            settings = {**graph_defaults(model_type, task, settings, walks), **settings}
-        chosen, training = _split_settings(model_type, settings)
+        problem = Task.of(data, Graph.of(data, Schema.of(data), device), target, task)
+        graph, store, nodes = problem.graph, node_store(data, target), problem.graph.nodes(target)
+        ids, keys = node_ids(store), node_keys(data)
+        row_marks = (
+            marks.marks_of(store, graph, nodes, len(nodes)) if marks.is_numbered(store) else []
+        )
+        fingerprint = _fingerprint(data, problem) if folder else None
+        del data, store
 
-        def ids_of(split: Split) -> list[str]:
-            rows = split.targets if target is None else task.graph.type_row[split.targets]
-            return [ids[row] for row in rows.tolist()]
-
-        def new_model(seed: int) -> GraphModel:
-            with seeded(device, seed):
-                network = partial(model_type, schema, len(task.classes), **chosen)
-                return with_members(training.members, network).to(device)
-
-        loader = Loader(new_model(training.seed), task, training.batch_size)
-        training = replace(training, batch_size=loader.batch_size)
-        checkpoint = saved = None
+        networks = [_with_loader(recipe, problem) for recipe in chosen]
+        checkpoint = None
         if folder:
             stack.enter_context(storage.claimed(folder, overwrite))
-            identity = {"model": model, **chosen, **asdict(training), "ranks": ranks.count()}
-            checkpoint = storage.Checkpoint(folder, {**identity, "data": fingerprint})
-            saved = checkpoint.read(overwrite, _class_defaults(model_type))
-        seeds = Seeds(loader, propagated, training, checkpoint, progress and ranks.rank() == 0)
-        seeds.train_all(new_model, ranks.from_first(saved))
+            identity = {"model": model, "task": task, "ranks": ranks.count(), "data": fingerprint}
+            for recipe, _ in networks:
+                prefix = f"{recipe.name} " if networks[1:] else ""
+                identity |= {prefix + name: value for name, value in recipe.flat().items()}
+            checkpoint = storage.Checkpoint(folder, identity)
+            saved = checkpoint.resume(saved, overwrite)
+        for line in report.describe_task(problem, target):
+            logger.info(line)
+        propagation, evidence = _propagate(problem, chosen[0].training, keys)
+        seeds = Seeds(networks, evidence, checkpoint, progress and ranks.rank() == 0)
+        seeds.train_all(ranks.from_first(saved))
 
-        loader.model.load_state_dict(seeds.kept_weights)
-        blend = best_of(seeds.results).blend
-        known = (ids_of(task.train), task.train.y.tolist()) if blend.walks else ([], [])
+        result, by_name = best_of(seeds.results), {pair[0].name: pair for pair in networks}
+        weighted = [network for network in result.networks if network.weight]
+        kept = [by_name[network.name] for network in weighted]
+        splits = {}
+        for name in SPLITS:
+            targets = getattr(problem, name).targets
+            splits[name] = [ids[row] for row in torch.searchsorted(nodes, targets).tolist()]
+        known = (splits["train"], problem.train.y.tolist()) if result.blend.walks else ([], [])
         run = Run(
-            loader.model.eval(),
-            training,
+            join_networks(model, [loader.model for _, loader in kept], result).eval(),
+            [recipe for recipe, _ in kept],
+            problem.kind,
             seeds.results,
-            ids_of(task.test),
+            splits,
+            row_marks,
             KnownLabels(*known),
+            propagation if result.blend.walks else None,
             model_name=model,
             target=target,
-            classes=task.classes,
-            multi_label=task.multi_label,
-            directed=directed or not any("__rev_" in name for name in schema.relations),
+            directed=directed or not any("__rev_" in name for name in graph.schema.relations),
             num_ranks=ranks.count(),
         )
         if folder:
             run.write(folder)
             (folder / storage.CHECKPOINT).unlink(missing_ok=True)
+        for message in report.shortcomings(run) if ranks.rank() == 0 else ():
+            warnings.warn(message, stacklevel=2)
         if plots and out is not None:
-            split = "test" if len(task.test.y) else "val"
-            logits, embeddings, _ = loader.outputs(run.model, split)  # Every rank has a share.
+            split = "test" if len(problem.test.y) else "val"
+            outputs = [
+                loader.outputs(loader.model, split) for _, loader in kept
+            ]  # Every rank has a share.
             if folder:
                 with needs_extra("plotting", "train"):
                     from hopgt.train.plots import draw  # Its libraries take seconds to import.
 
-                logits = blend(logits, propagated[split])
-                draw(folder, run, split, logits, embeddings, getattr(task, split).y)
+                logits = weighted_sum(
+                    [each.logits for each in outputs], [n.weight for n in weighted]
+                )
+                logits = result.blend(logits, evidence[split])
+                draw(folder, run, split, logits, outputs[0].embeddings, getattr(problem, split).y)
     return run
 
 
-def _split_settings(
-    model_type: type[GraphModel], settings: dict[str, Any]
-) -> tuple[dict[str, Any], TrainSettings]:
-    rest = {**model_type.training_defaults, **settings}
-    training = {f.name: rest.pop(f.name) for f in fields(TrainSettings) if f.name in rest}
-    return asdict(model_type.settings_type(**rest)), TrainSettings(**training)
-
-
-def _class_defaults(model_type: type[GraphModel]) -> dict[str, Any]:
-    chosen, training = _split_settings(model_type, {})
-    return {**chosen, **asdict(training)}
-
-
-def _earlier_release(folder: Path | None, model: str) -> dict[str, Any] | None:
-    """The settings of an unfinished run that began with fewer of them, and so other defaults."""
-    began = storage.unfinished_identity(folder) if folder else {}
-    names = _class_defaults(MODELS[model]).keys()
-    if began.get("model") != model or began.keys() >= names:
+def _unfinished(folder: Path | None, overwrite: bool) -> storage.Saved | None:
+    if not (folder and (folder / storage.CHECKPOINT).exists()):
         return None
-    return {name: began[name] for name in names if name in began}
+    try:
+        return migration.upgrade_checkpoint(storage.read_checkpoint(folder))
+    except (LookupError, ValueError) as error:
+        if overwrite:
+            return None
+        raise FileExistsError(
+            f"{folder}: cannot resume: {error}; pass --overwrite to start again"
+        ) from None
+
+
+def _choose(
+    model: str | None, preset: str | None, given: dict[str, Any], saved: storage.Saved | None
+) -> tuple[str, list[Recipe]]:
+    began = saved.notes["identity"] if saved else {}
+    if began.get("keeps_settings") and model in (None, began["model"]):
+        model = str(began["model"])
+        return model, recipes(model, {name: began[name] for name in setting_names(model)} | given)
+    model = model or implied_model(preset, given)
+    return model, recipes(model, ({} if preset is None else preset_settings(model, preset)) | given)
+
+
+def _with_loader(recipe: Recipe, task: Task) -> tuple[Recipe, Loader]:
+    loader = Loader(new_model(recipe, task, recipe.training.seed), task, recipe.training.batch_size)
+    return recipe._replace(training=replace(recipe.training, batch_size=loader.batch_size)), loader
+
+
+def _propagate(
+    task: Task, settings: TrainSettings, keys: Tensor
+) -> tuple[Propagation | None, dict[str, Evidence]]:
+    """From the train split to the other two."""
+    # Without a val split of its own, nothing could say how far to trust the walks.
+    steps = 0 if torch.equal(task.val.targets, task.train.targets) else settings.label_walks
+    walks, nodes = (
+        Walks(task.graph, steps, lambda: keys),
+        torch.cat([task.val.targets, task.test.targets]),
+    )
+    fit = Propagation.fit(walks, task.train, task.kind, settings.walk_profiles)
+    evidence = Evidence.none(len(nodes), task.kind.outputs, nodes.device)
+    if fit:
+        evidence = fit.evidence(walks, task.train.targets, nodes)
+    parts = (x.split([len(task.val.y), len(task.test.y)]) for x in evidence)
+    return fit, {
+        split: Evidence(*pair) for split, *pair in zip(("val", "test"), *parts, strict=True)
+    }
 
 
 def _fingerprint(data: Any, task: Task) -> str:
     """Of all that training reads, so that a run never resumes on other data."""
-    graph = task.graph
-    names = [vars(node_type) for node_type in graph.schema.node_types], graph.schema.relations
-    digest = hashlib.sha256(json.dumps([names, task.classes]).encode())
-    features = [x for _, x, _, _ in read_parts(data).node_sets.values() if x is not None]
+    graph, tables = task.graph, read_parts(data).node_sets.values()
+    types = [{k: v for k, v in vars(t).items() if k != "encoding"} for t in graph.schema.node_types]
+    digest = hashlib.sha256(
+        json.dumps([[types, graph.schema.relations], task.kind.classes]).encode()
+    )
+    features = [x for table in tables for x in (table.x, table.codes) if x is not None]
     features += [x for _, x in graph.edge_attr if isinstance(x, Tensor)]
+    features += [] if graph.edge_inputs is None else [graph.edge_inputs]
     structure = graph.node_type, graph.edge_index, graph.edge_type
     for tensor in (*features, *structure, *task.train, *task.val, task.test.targets):
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)

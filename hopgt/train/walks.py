@@ -25,9 +25,8 @@ class Walker:
         self.chances = 1 / degrees[node], 1 / (choices[node] * sizes[group])
         self.edges = SparseRows(degrees, sources.long(), self.chances[0], graph.num_nodes)
 
-    def walks(self, known: Tensor, y: Tensor, nodes: Tensor) -> Iterator[Tensor]:
-        """[nodes, classes + 1] for each walk: the centred labels where it ends, and their mass."""
-        columns = torch.cat([y - y.mean(0), y.new_ones(len(y), 1)], 1) * (len(self.edges) / len(y))
+    def walks(self, known: Tensor, columns: Tensor, nodes: Tensor) -> Iterator[Tensor]:
+        """For each kind and length of walk from `nodes`, the expected `columns` where it ends."""
         for chances in self.chances:
             state = columns.new_zeros(len(self.edges), columns.size(1))
             state[known] = columns
