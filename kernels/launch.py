@@ -31,10 +31,10 @@ def launch(
 
 
 def ceil_div(size: int, block: int) -> int:
-    """Called on the host, `triton.cdiv` costs microseconds."""
+    """`triton.cdiv`, without the microseconds that it costs on the host."""
     return -(-size // block)
 
 
 def power_of_2(size: int) -> int:
-    """The smallest one that is at least `size`."""
+    """The smallest power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()

@@ -1,4 +1,4 @@
-"""Layers on top of the operators."""
+"""PyTorch layers built on hopgt's operators."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -42,7 +42,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> type:
-    # These need PyG, which `import hopgt` does not. So `__all__` leaves them out too.
+    # These need PyG, which is optional. So they load on first use, and are not in `__all__`.
     if name in PYG_LAYERS:
         return getattr(import_module("hopgt.nn.conv"), name)
     raise AttributeError(f"module 'hopgt.nn' has no attribute {name!r}")

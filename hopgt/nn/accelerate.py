@@ -1,4 +1,4 @@
-"""Swaps a model's layers for their drop-ins."""
+"""`hopgt.accelerate`: converts a model's PyG and Mamba layers to hopgt's versions, in place."""
 
 import logging
 import sys
@@ -23,14 +23,14 @@ logger = logging.getLogger("hopgt")
 
 
 def accelerate(model: Model) -> Model:
-    """Turns each layer of `model` that has a drop-in into it, in place, and returns `model`.
+    """Converts each supported layer of `model` to hopgt's version, in place, and returns `model`.
 
     The layers keep their parameter objects, hooks and state dicts, so an optimiser stays valid.
     A subclass of such a layer is left alone. What was swapped is logged to "hopgt", at INFO.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: expected a torch.nn.Module, got {type(model).__name__}")
-    # A model that holds a package's layer has loaded that package.
+    # A package that is not imported cannot have a layer in the model, so none is imported here.
     drop_ins = {
         getattr(sys.modules[package], name): getattr(hopgt.nn, name)
         for package, names in _ORIGINALS.items()

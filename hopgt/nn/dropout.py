@@ -1,4 +1,4 @@
-"""Dropout that draws its CPU mask 64 bits at a time."""
+"""Dropout with a faster random mask on the CPU."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _FEW_ELEMENTS = 4096  # Below this, seeding a generator costs more than it saves
 
 
 class Dropout(nn.Module):
-    """`torch.nn.Dropout`, whose CPU kernel draws one number at a time on one thread.
+    """`torch.nn.Dropout`, but the CPU mask takes four values from each 64-bit random number.
 
     On the CPU, `p` is rounded to a multiple of 2⁻¹⁶. The mask follows torch's seed.
     """

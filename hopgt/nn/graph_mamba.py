@@ -1,4 +1,7 @@
-"""KA-GMN's ordered scan over each graph of a batch (sections 3.7 and 3.8 of its paper)."""
+"""`GraphMamba`: sorts each graph's nodes by a learned priority and runs Mamba along them.
+
+It follows sections 3.7 and 3.8 of the KA-GMN paper. See docs/kagmn.md.
+"""
 
 import math
 from typing import Any
@@ -19,8 +22,8 @@ from hopgt.reference.random import random_bits
 from hopgt.tracing import refuse_tracing
 
 _LEVELS = 2**14
-"""Priorities are compared in this many steps. Those of symmetric nodes differ by rounding, which
-depends on the rest of the batch, and must still tie."""
+"""Priorities are quantised to this many levels. Symmetric nodes must tie, although their priorities
+differ by rounding that depends on the rest of the batch."""
 
 
 class GraphMamba(nn.Module):

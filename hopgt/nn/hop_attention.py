@@ -1,4 +1,4 @@
-"""H²Gormer's token generator."""
+"""`HopAttention`: one token for each hop around a node, as in H²Gormer (docs/h2gormer.md)."""
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ def score_vector(heads: int, channels: int) -> nn.Parameter:
 
 
 def quiet_linear(inputs: int, outputs: int) -> nn.Linear:
-    """Ends a residual branch. It starts small, or its noise delays learning by many epochs."""
+    """A linear layer with small initial weights, since noise on a residual delays learning."""
     layer = nn.Linear(inputs, outputs, bias=False)
     nn.init.uniform_(layer.weight, -0.1 * inputs**-0.5, 0.1 * inputs**-0.5)
     return layer

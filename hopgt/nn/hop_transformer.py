@@ -1,4 +1,4 @@
-"""H²Gormer's transformer over the hop tokens of each node, and its readout."""
+"""`HopTransformer`: a transformer over each node's hop tokens, which it pools into one vector."""
 
 from torch import Tensor, nn
 
@@ -49,7 +49,7 @@ class _Layer(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        z = tokens.flatten(0, 1)  # Or each `Linear` would do this, and undo it.
+        z = tokens.flatten(0, 1)  # Flattened once here, and not again by each `Linear`.
         attended = token_attention(project(self.qkv, self.norm(z)), tokens.size(1), self.heads)
         z = z + self.dropout(project(self.output, attended))
         return (z + self.dropout(project(self.feed_forward, z))).view(tokens.shape)

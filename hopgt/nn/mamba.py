@@ -86,7 +86,7 @@ class Mamba(StateSpaceBlock):
     ) -> Tensor:
         """Maps `[b, L, d_model]` to the same shape.
 
-        `cu_seqlens` and `reverse` are those of `selective_scan`, and bind the convolution too.
+        `cu_seqlens` and `reverse` are those of `selective_scan`, and apply to the convolution too.
         Tokens where `attention_mask` `[b, L]` is 0 are skipped, and give zeros.
         `inference_params` has a `key_value_memory_dict`, where the block keeps its cache under
         `layer_idx`, and a `seqlen_offset`: 0 starts new sequences, and more continues them.
@@ -120,7 +120,10 @@ class Mamba(StateSpaceBlock):
 
 
 def decode_mamba(block: Any, projected: Tensor, states: States) -> tuple[Tensor, Any] | None:
-    """For any block with the submodules and parameters of `Mamba`."""
+    """One token in one fused call, for any block with the submodules and parameters of `Mamba`.
+
+    Returns None if a submodule cannot be fused.
+    """
     conv, x_proj, dt_proj = block.conv1d, block.x_proj, block.dt_proj
     if not (is_plain_linear(x_proj) and is_plain_linear(dt_proj)) or x_proj.bias is not None:
         return None

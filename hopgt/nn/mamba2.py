@@ -158,7 +158,7 @@ def _beside(mlp: Sequence[Tensor], y: Tensor) -> Tensor:
     return torch.cat([F.silu(mlp[0]) * mlp[1], y], 2) if mlp[0].size(2) else y
 
 
-# These two serve any block with the convolution and the parameters of `Mamba2`.
+# The next two functions take any block with the convolution and the parameters of `Mamba2`.
 
 
 def scan_mamba2(

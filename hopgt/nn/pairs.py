@@ -1,4 +1,4 @@
-"""The pairs of nodes that KA-GMN may connect: a graph's edges and its nearest neighbours."""
+"""The candidate pairs of `SelectiveKNNConv`: a graph's edges plus its nearest neighbours."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from hopgt.ops.sets.sparse_rows import SparseRows
 from hopgt.tracing import refuse_tracing
 
 KNN_RELATION = 0
-"""Of a pair that only KNN joins. The graph's relation r is r + 1."""
+"""The relation of a pair that only KNN joins. The graph's own relation r becomes r + 1."""
 
 
 class Pairs(NamedTuple):

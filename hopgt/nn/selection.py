@@ -1,4 +1,7 @@
-"""Which pairs KA-GMN keeps, and how it weighs them (sections 3.2 and 3.3 of its paper)."""
+"""Which candidate pairs `SelectiveKNNConv` keeps, and how it weighs them.
+
+The symbols are those of sections 3.2 and 3.3 of the KA-GMN paper. See docs/kagmn.md.
+"""
 
 from typing import Literal, NamedTuple, get_args
 
@@ -17,7 +20,7 @@ Weighting = Literal["similarity", "mlp", "uniform"]
 PAIR_WIDTH = 8
 """Whatever is computed per pair works on projections of this width."""
 LOG_GAIN = 8.0
-"""Multiplies a learned logarithm, which Adam would otherwise move by only its rate in a step."""
+"""Scales learned logits, which Adam would otherwise move by only the learning rate per step."""
 
 
 class Neighborhood(NamedTuple):

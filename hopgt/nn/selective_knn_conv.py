@@ -1,4 +1,7 @@
-"""KA-GMN's local step (sections 3.2 to 3.5 of its paper)."""
+"""`SelectiveKNNConv`: message passing over a graph's edges and selected nearest neighbours.
+
+The symbols are those of sections 3.2 to 3.5 of the KA-GMN paper. See docs/kagmn.md.
+"""
 
 from typing import Any
 
@@ -16,7 +19,7 @@ from hopgt.tracing import refuse_tracing
 
 _MASK_WIDTH = 8  # Of each mask's hidden layer.
 _STATES = 4
-_LEAST_W = 1e-24  # Where all of a node's neighbours have it, their sum must still divide.
+_LEAST_W = 1e-24  # A floor on w, so that a node's coefficients never sum to zero.
 
 
 class SelectiveKNNConv(nn.Module):
@@ -178,7 +181,7 @@ class _Masks(nn.Module):
         sent = torch.cat([sent, gather(self.type_emb, pairs.node_type)], 1)
         states, types = pairs.nodes.times(sent.to(mean.dtype), mean).chunk(2, 1)
         table = self.relation_emb[: pairs.relations.width].to(mean.dtype)
-        # No mean shows how many neighbours there are, which may be all that a graph offers.
+        # Means hide the number of neighbours, which may be a graph's only signal.
         degree = segment_sum(neighborhood.kept.detach(), pairs.target, len(h)).log1p()
         edges = pairs.relations.times(table, mean) + self.degree(degree[:, None].to(h.dtype))
         if self.edge is not None and pairs.edge_attr is not None:

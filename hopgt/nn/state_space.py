@@ -32,11 +32,11 @@ class StateSpaceBlock(nn.Module):
     D: nn.Parameter
 
     def _mix(self, projected: Tensor, states: States | None, **order: Any) -> tuple[Tensor, Any]:
-        """The input of `out_proj`, and with `states` the new ones."""
+        """Returns the input of `out_proj`, and the new states if `states` are given."""
         raise NotImplementedError
 
     def _decode(self, projected: Tensor, states: States) -> tuple[Tensor, Any] | None:
-        """The same for one token in one fused call, unless a submodule must be called."""
+        """`_mix` for one token in one fused call, or None if a submodule cannot be fused."""
         raise NotImplementedError
 
     def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -126,7 +126,7 @@ class StateSpaceBlock(nn.Module):
     def _convolve(
         self, x: Tensor, states: States | None = None, **order: Any
     ) -> tuple[Tensor, Any]:
-        """Of [b, L, channels], and with `states` the new `conv_state`."""
+        """Convolves `x` [b, L, channels]. With `states`, also returns the new `conv_state`."""
         if states is None:
             return self._convolve_rows(x, **order), None
         width, before, cu_seqlens = self.d_conv, states[0].mT.to(x.dtype), order.get("cu_seqlens")
@@ -160,14 +160,14 @@ def is_decoding(projected: Tensor, conv: nn.Module) -> bool:
 
 
 def first_state(state: Tensor, like: Tensor) -> Tensor:
-    """A cached state, for the scan. Backward would read it after it was overwritten."""
+    """A cached state as the scan's initial one. It is copied if backward will need it."""
     return state.to(accumulation_dtype(like.dtype), copy=torch.is_grad_enabled())
 
 
 def initial_step_bias(
     count: int, lowest: float, highest: float, floor: float, **place: Any
 ) -> Tensor:
-    """Its softplus is log-uniform in [lowest, highest]."""
+    """A bias whose softplus is log-uniform in [lowest, highest]."""
     step = torch.empty(count, **place).uniform_(math.log(lowest), math.log(highest)).exp()
     step = step.clamp(min=floor)
     return step + step.neg().expm1().neg().log()
@@ -193,7 +193,7 @@ def _unpadded(
 
 
 def _spread(cu_seqlens: Tensor, length: int, gap: int) -> Tensor:
-    """Each token's place, with a gap after each sequence."""
+    """Each token's position once `gap` empty positions follow each sequence."""
     offsets = checked_offsets("Mamba", cu_seqlens, length)
     assert offsets is not None
     time = torch.arange(length, device=offsets.device)

@@ -1,4 +1,7 @@
-"""Decides, for all layers, whether a submodule is fused into a kernel or called."""
+"""Decides whether a layer may fuse a submodule into a kernel, or must call it.
+
+A submodule is "plain" if reading its parameters gives the same result as calling it.
+"""
 
 import sys
 from typing import Any
@@ -11,7 +14,7 @@ from hopgt.private import has_hooks
 
 
 def is_plain(module: nn.Module, *kinds: Any) -> bool:
-    """Whether it is one of `kinds` and its parameters tell all that it does.
+    """Whether `module` is exactly one of `kinds`, with nothing that alters its forward.
 
     Adapters, quantisation and parametrisation change a module's class or that of its weights.
     Pruning and lazy sizes add hooks. Offloading replaces its `forward`.
@@ -26,7 +29,7 @@ def is_plain(module: nn.Module, *kinds: Any) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Torch's or PyG's."""
+    """Whether it is a plain `Linear` of torch or of PyG."""
     pyg = sys.modules.get("torch_geometric.nn")
     return is_plain(module, nn.Linear, getattr(pyg, "Linear", None))
 

@@ -1,7 +1,7 @@
-"""The state-space mixers of `transformers`, on hopgt's kernels.
+"""Runs the state-space layers (mixers) of `transformers` on hopgt's kernels.
 
-Its models each have a copy of one of two mixers. A copy is recognised by the names that its
-`forward` uses: one that does something new is left alone.
+Each model there has its own copy of the Mamba or the Mamba-2 mixer. We recognise a copy by the
+attribute and function names in its `forward`, and leave it alone if it uses an unknown one.
 """
 
 import inspect
@@ -31,9 +31,9 @@ _SHARED_NAMES = """A_log D activation apply_mask_to_padding_states bias causal_c
 
 
 class Mixer(nn.Module):
-    """Comes before the original class, which serves the calls that are not fused."""
+    """A mixin placed before the original class, which still handles calls that are not fused."""
 
-    names: str  # The first is one that it must use.
+    names: str  # Those that the original's `forward` may use. It must use the first.
     original: type
 
     def forward(
@@ -68,7 +68,7 @@ class Mixer(nn.Module):
         cache.update_recurrent_state(new_states[1], self.layer_idx)
 
     def _convolve(self: Any, x: Tensor, cache: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
-        """Of [b, L, channels]; and the scan's first state."""
+        """Convolves `x` [b, L, channels]. Also returns the scan's initial state from the cache."""
         conv, window, state = self.conv1d, x.mT, None
         if cache is not None:
             # The convolution's update marks the cache as started, so this is read first.

@@ -1,4 +1,4 @@
-"""Chooses which implementation of an operator runs."""
+"""Chooses an operator's back end: "native" (C++ or CUDA), "triton" or "reference" (PyTorch)."""
 
 import os
 import threading
@@ -87,7 +87,7 @@ def _resolve(name: str, device: torch.device, forced: Backend | None) -> Backend
 
 @cache
 def triton_obstacle(device: torch.device) -> str | None:
-    """Why the Triton kernels cannot run on `device`, if they cannot. The CPU interprets them."""
+    """Why the Triton kernels cannot run on `device`, or None. A CPU means the interpreter."""
     if device.type == "cuda" and torch.cuda.is_available():
         if torch.version.hip:
             return gpu.NOT_NVIDIA

@@ -1,6 +1,7 @@
-"""Gives each operator's count of operations to `torch.utils.flop_counter`.
+"""Registers each operator's FLOP formula with `torch.utils.flop_counter`.
 
-That module imports Triton, which `import hopgt` must not. So the formulas wait until it is loaded.
+That module imports Triton, which `import hopgt` must not do. So an import hook registers the
+formulas when someone else loads it.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""A linear layer over many rows, for which torch's BLAS is slow on some CPUs."""
+"""Linear layers on hopgt's own matrix product, for CPUs on which torch's MKL is slow."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,13 +15,13 @@ from hopgt.ops.sets.prepare_edges import as_edges
 from hopgt.tracing import is_recorded
 
 FEWEST_ROWS = 512
-"""Fewer do not repay the call."""
+"""With fewer rows, the call's overhead outweighs the gain."""
 
 FEWEST_FEATURES = 4
-"""Of the input, and of the widest output. Fewer leave the vectors empty."""
+"""For the input and the widest output. With fewer, most SIMD lanes would be idle."""
 
 CPU_STEP = 2**18
-"""Values that stay in the cache from one product to the next."""
+"""How many values to process at a time, so that they stay in the cache between two products."""
 
 Layer = tuple[Tensor, Tensor | None]  # A weight of [outputs, inputs], and a bias.
 
@@ -34,12 +34,12 @@ def _beats_torch() -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, on hopgt's kernel where that gains."""
+    """`torch.nn.functional.linear`, on hopgt's kernel where that is faster."""
     return linears(x, [(weight, bias)])[0]
 
 
 def linears(x: Tensor, layers: Sequence[Layer]) -> list[Tensor]:
-    """Several on one input. Backward then adds up the gradient of `x` as it multiplies."""
+    """Several linear layers on one input. Backward accumulates the gradient of `x` in place."""
     if x.layout is not torch.strided and x.dim() == 2:
         return _sparse_linears(x, layers)
     if not _gains(x, layers):
@@ -136,7 +136,7 @@ def matmul(
 
 
 def layer_gradients(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the weight, gradᵀ · x, and of the bias. The kernel wants long rows on its right."""
+    """The gradients of the weight and the bias. The wider operand goes on the kernel's right."""
     if x.is_contiguous() and x.size(1) > grad.size(1):
         return matmul(grad.T, x), grad.sum(0)
     both = matmul(x.T, grad, out=x.new_empty((x.size(1) + 1, grad.size(1))))

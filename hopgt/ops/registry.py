@@ -1,4 +1,4 @@
-"""The one way to call a kernel: as an operator in `torch.ops.hopgt`, which torch's tools can see.
+"""Registers kernels as operators in `torch.ops.hopgt`, with autograd, fake and vmap rules.
 
 An operator's arguments are the fields of a `NamedTuple`, which also gives its schema. Its caller
 checks their types and shapes. Checks that read a tensor's values belong in the kernel function,
@@ -209,7 +209,7 @@ class _Function(torch.autograd.Function):
 
 
 def is_transformed(tensors: Sequence[Tensor]) -> bool:
-    """Under `torch.func`'s derivatives, which wrap every argument, or with a tangent."""
+    """Whether a `torch.func` transform wraps the tensors, or one has a forward-mode tangent."""
     return torch.func.debug_unwrap(tensors[0], recurse=False) is not tensors[0] or any(
         unpack_dual(x).tangent is not None for x in tensors
     )

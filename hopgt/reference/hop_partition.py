@@ -1,4 +1,4 @@
-"""Hop partition, a target at a time."""
+"""The hop partition as one breadth-first search per target."""
 
 from typing import Any
 

@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """One set of each row."""
+    """The (member, row) pairs of all edges, or of one hop."""
 
     member: Tensor
     row: Tensor

@@ -1,4 +1,4 @@
-"""The one hash of (seed, row, member, head) behind dropout and sampling on every back end."""
+"""The hash of (seed, row, member, head) that all back ends use for dropout and sampling."""
 
 import torch
 from torch import Tensor

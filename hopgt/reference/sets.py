@@ -1,4 +1,4 @@
-"""The operators on sets. Each lists its pairs, and leaves the rest to pairs.py."""
+"""Attention and aggregation. Each lists its (target, member) pairs, and pairs.py reduces them."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Mamba-2's scan as a loop over time, and what surrounds that loop on every back end."""
+"""Mamba-2's scan as a loop over time. The kernels also use its step sizes and its gate."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -68,7 +68,7 @@ def back_ends() -> Iterator[Kernels]:
 
 
 def largest_error(name: str, results: Sequence[Tensor]) -> float:
-    """Of the `results` of a case: NaN or infinite where one is not even close."""
+    """The worst relative error of a case's `results`. It is infinite if indices differ."""
     with hopgt.use_backend("reference"):
         expected = CASES[name](Draw(torch.device("cpu"), torch.float64))
     errors = [_error(*pair) for pair in zip(results, expected, strict=True)]

@@ -1,4 +1,4 @@
-"""A small call of each operator, the same on every device and in every dtype."""
+"""The cases of `hopgt check`: a small call of each operator, with fixed random inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ class Draw:
         return values.to(self.device, self.dtype).requires_grad_()
 
     def eighths(self, *shape: int) -> Tensor:
-        """Their sums are exact, so rounding cannot move one across the kink of a ReLU."""
+        """Multiples of 1/8. Their sums are exact, so rounding cannot flip a ReLU."""
         return (self.indices(33, *shape).to(self.dtype) / 8 - 2).requires_grad_()
 
     def indices(self, limit: int, *shape: int) -> Tensor:

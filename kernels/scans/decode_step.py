@@ -1,6 +1,6 @@
-"""A step of decoding in Triton: the back end of hopgt/ops/scans/decode_step.py.
+"""One token of generation in Triton: the back end of hopgt/ops/scans/decode_step.py.
 
-All channels of the state read B and C, so the convolution that gives those is a launch of its own.
+Every channel of the state reads B and C, so the convolution that produces them is launched first.
 """
 
 import triton.language as tl

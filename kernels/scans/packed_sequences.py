@@ -1,7 +1,7 @@
-"""The steps of all sequences of a [b, d, L] tensor, end to end, in the order of the scan.
+"""A table that lists the time steps of all sequences of a [b, d, L] tensor, in scan order.
 
-Kernels walk it a chunk at a time, so they need not know of rows, packing or direction, and short
-sequences share a program. A tile is [channels, steps].
+Kernels read it a chunk of steps at a time, so they need not handle rows, `cu_seqlens` or `reverse`,
+and short sequences share a program. A tile is [channels, steps].
 """
 
 from typing import NamedTuple

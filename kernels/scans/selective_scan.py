@@ -1,8 +1,9 @@
 """The selective scan in Triton: the back end of hopgt/ops/scans/selective_scan.py.
 
-The packed steps are cut into spans until the programs fill the chip. Where a cut may fall inside a
-sequence, a first pass finds what each span hands on from zero, and a short one chains those. Where
-the rows alone fill the chip, spans are whole rows, and one pass is enough.
+A chunk is 16 steps, and a span is the run of chunks that one program scans. Spans are made short
+enough to fill the GPU. If one can start inside a sequence, a first pass scans each span from a zero
+state, and `chain` combines the results into each span's true initial state. If the batch alone
+fills the GPU, spans are whole rows and one pass is enough.
 """
 
 import math
@@ -22,8 +23,8 @@ from hopgt.kernels.scans.selective_scan_layout import SUMMED, add_parts, prepare
 from hopgt.ops.scans.selective_scan import ScanTensors
 
 WARP = 32
-# The interpreter's time goes by operations, whatever their size, so it takes more states at once.
-# An H100 holds about a thousand programs of backward at a time.
+# The interpreter's time depends on the number of operations, not their size, so it takes more
+# states at once. An H100 runs about a thousand programs of backward at a time.
 LANES, PROGRAMS = (4096, 1) if triton.knobs.runtime.interpret else (WARP, 4096)
 ENOUGH_PROGRAMS = 1024
 FEWEST_CHUNKS = 2  # In a span, so that the scratch of all spans stays about the size of `u`.
@@ -43,7 +44,7 @@ def forward(
     step_table: Tensor,
     coefficients: Tensor,
 ) -> None:
-    """It fills the last two, which backward reads again."""
+    """Also fills `step_table` and `coefficients`, which backward reads again."""
     plan = _Plan(inputs, cu_seqlens, softplus, step_table, coefficients)
     batch, _, length = inputs.u.shape
     sizes = (

@@ -1,5 +1,7 @@
-"""The scan's backward kernels. They carry `g`, the gradient of the state, from the last chunk to
-the first. No two programs write to the same place: sums over programs are left in parts.
+"""The selective scan's backward kernels.
+
+They carry `g`, the gradient of the state, from the last chunk to the first. No two programs write
+to the same place: each leaves a partial sum (a "part"), and `add_parts` adds those up.
 """
 
 # Tuples grow by concatenation here, since Triton cannot unpack into one.
@@ -56,7 +58,7 @@ def carry_back(
     grad_last_state: Strided,
     grads: "ScanTensors",
 ) -> None:
-    """Finds the `g` that each span hands back if it is handed zero. Whole rows hand back none.
+    """The first pass: `g` at the start of each span, if it were zero at the span's end.
 
     It also clears the parts that `differentiate` adds to, which has no registers to spare for that.
     """

@@ -1,9 +1,9 @@
-"""What the scan's kernels share.
+"""Loads, stores and arithmetic that the selective scan's kernels share.
 
-A program is one warp, with a span of chunks and a block of channels, one to a thread. It loads a
-chunk as tiles and parts those into a register for each step. Then it takes the states in turn, so
-registers limit neither their number nor the span. What a state hands from chunk to chunk lives in
-the program's own slot of memory. Narrow blocks fill the warp with several states at once.
+A program is one warp. It scans a span of chunks for a block of channels, one channel per thread. It
+loads a chunk into one register per step, and then loops over the n states, so registers limit
+neither n nor the span. Between chunks the states stay in the program's own scratch memory. With
+fewer than 32 channels, the warp takes several states at once.
 """
 
 # Tuples grow by concatenation here, since Triton cannot unpack into one.
@@ -119,13 +119,13 @@ def store_tile(x: Strided, chunk: Chunk, values: tl.tensor) -> None:
 
 @triton.jit
 def load_column(x: Strided, program: Program, REAL: tl.constexpr) -> tl.tensor:
-    """Of a [d]."""
+    """Loads the program's channels of a [d] tensor."""
     return tl.load(x.pointer + program.channel * x.stride0, program.exists, 0).to(REAL)[:, None]
 
 
 @triton.jit
 def load_parameter(x: Strided, at: States, REAL: tl.constexpr) -> tl.tensor:
-    """Of a [d, n]."""
+    """Loads some states of a [d, n] tensor."""
     return tl.load(x.pointer + at.channel * x.stride0 + at.state * x.stride1, at.inside, 0).to(REAL)
 
 
@@ -148,7 +148,7 @@ def restart(
     position: tl.tensor,
     at: States,
 ) -> tl.tensor:
-    """`value`, or `when` a sequence is entered, its entry of `x`, with zero for None."""
+    """`value`, or if `when` is true, the sequence's entry of `x` (zero if `x` is None)."""
     if x is None:
         value = tl.where(when, 0, value)
     elif when:
@@ -166,7 +166,7 @@ def step_sizes(
     REAL: tl.constexpr,
     FOR_DECAY: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Δ, and its slope in `delta`. Only a decay needs the last digits, which take registers."""
+    """Δ and its derivative by `delta`. FOR_DECAY spends registers on a more exact exponential."""
     size, slope = load_tile(inputs.delta, chunk, REAL), tl.full([], 1, REAL)
     if inputs.delta_bias is not None:
         size += load_column(inputs.delta_bias, program, REAL)
@@ -177,7 +177,7 @@ def step_sizes(
 
 @triton.jit
 def softplus(x: tl.tensor, FOR_DECAY: tl.constexpr = True) -> tuple[tl.tensor, tl.tensor]:
-    """And its slope."""
+    """The softplus and its derivative."""
     power = _exp(-tl.abs(x)) if FOR_DECAY else tl.exp(-tl.abs(x))
     soft = tl.where(x > 0, x, 0) + _log1p(power)
     slope = tl.where(x > 20, 1, tl.where(x > 0, 1, power) / (1 + power))
@@ -213,7 +213,7 @@ def _log1p(x: tl.tensor) -> tl.tensor:
 def coefficient_offset(
     slot: tl.tensor, index: tl.tensor, chunks: tl.tensor, at: States, S: tl.constexpr
 ) -> tl.tensor:
-    """In a [slots, chunks, padded states, steps]."""
+    """The offset into a tensor of [slots, chunks, padded states, steps]."""
     return ((slot * chunks + index) * S.padded_states + at.state) * STEPS
 
 
@@ -225,7 +225,7 @@ def load_coefficients(
     CONSTANT: tl.constexpr,
     REAL: tl.constexpr,
 ) -> "Rows":
-    """Of B or C."""
+    """Loads B or C for each step of a chunk."""
     if CONSTANT:
         rows = repeat(load_parameter(x, at, REAL))
     else:
@@ -276,7 +276,7 @@ def unstack(tile: tl.tensor) -> "Rows":
 
 @triton.jit
 def stack(rows: "Rows") -> tl.tensor:
-    """To [states, channels, steps]."""
+    """Joins a tensor for each step into one of [states, channels, steps]."""
     parts = rows
     for level in tl.static_range(1, LEVELS + 1):
         joined = ()

@@ -1,7 +1,7 @@
-"""The scan's forward kernels.
+"""The selective scan's forward kernels.
 
-`carries` is [spans + 1, 2, n, d]. For each cut between spans it has what crosses the cut, and the
-decay over the span that this came through.
+`carries` is [spans + 1, 2, n, d]. For each boundary between spans it holds the state there, and the
+total decay over the span that led to it.
 """
 
 # Tuples grow by concatenation here, since Triton cannot unpack into one.
@@ -58,7 +58,7 @@ def scan(
     last_state: Strided,
     checkpoints: tl.tensor,
 ) -> None:
-    """Without `y`, it only finds the state that each span hands on if it is handed zero."""
+    """Without `y` this is the first pass, which finds each span's last state from a zero start."""
     real: tl.constexpr = carries.dtype.element_ty
     program = find_program(chunks, span_chunks, S)
     first_chunk, cut = program.first_chunk, program.span
@@ -148,7 +148,7 @@ def store_decays(
 
 @kernel
 def chain(carries: tl.tensor, spans: tl.int64, SIZE: tl.constexpr, BACKWARD: tl.constexpr) -> None:
-    """Adds to what each span hands on its decayed share of what it is handed."""
+    """Turns the first pass's states into true ones: each gains the previous one, decayed."""
     element = tl.program_id(0).to(tl.int64) * CHAIN_BLOCK + tl.arange(0, CHAIN_BLOCK)
     value = tl.full([CHAIN_BLOCK], 0, carries.dtype.element_ty)
     for first in range(1, spans, _CHAINED_SPANS):

@@ -1,4 +1,7 @@
-"""The kernels before and after the scan. Each does in one launch what would take torch several."""
+"""Two kernels around the selective scan: one lays out its input, and one sums its gradients.
+
+Each does in one launch what would take torch several.
+"""
 
 from typing import Any
 

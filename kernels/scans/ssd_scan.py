@@ -1,7 +1,8 @@
 """Mamba-2's scan in Triton: the back end of hopgt/ops/scans/ssd_scan.py.
 
-Each pass has two launches. The first carries blocks of the states along their sequences, and keeps
-them between chunks. Then all chunks are independent. csrc/cpu/scans/ssd_scan has the same formulas.
+Forward and backward each have two launches. The first runs along each sequence and stores the state
+between chunks. The second then computes all chunks in parallel. csrc/cpu/scans/ssd_scan has the
+same formulas.
 """
 
 from typing import Any

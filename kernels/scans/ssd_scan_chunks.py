@@ -1,4 +1,4 @@
-"""What the kernels of Mamba-2's scan share: a chunk's place, its tiles and its decays."""
+"""Helpers for the kernels of Mamba-2's scan: locating a chunk, loading it, and its decays."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -231,7 +231,7 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, S: tl.constexpr
 
 @triton.jit
 def mixing_of(B: Strided, C: Strided, chunk: Chunk, decays: Decays, S: tl.constexpr) -> tl.tensor:
-    """How much of each step's drive is in each step's output."""
+    """The [steps, steps] matrix that maps a chunk's inputs Δ x to its outputs."""
     real: tl.constexpr = decays.to_end.dtype
     overlaps = tl.full([S.steps, S.steps], 0, real)
     for first in range(0, S.n, S.block):

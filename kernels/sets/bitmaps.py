@@ -1,4 +1,4 @@
-"""Reads which pairs of a tile are members: an int64 word for each row, with a bit for each node."""
+"""Reads the bitmaps of hop sets for a tile: an int64 word for each target, with a bit per node."""
 
 from typing import TYPE_CHECKING, NamedTuple
 

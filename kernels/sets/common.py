@@ -1,4 +1,4 @@
-"""What the list kernels and the tile kernels share."""
+"""Types and helpers shared by the kernels for lists (lists.py) and for bitmaps (tiles.py)."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -41,7 +41,11 @@ class Reduction(NamedTuple):
 
 
 class State(NamedTuple):
-    """What a reduction knows of some members. One member has its score, 1 and its values."""
+    """The running result of a reduction over some members.
+
+    For a softmax, `level` is the highest score, `total` the sum of the weights, and `value` the
+    weighted sum. A single member has its score, 1 and its values.
+    """
 
     level: tl.tensor
     total: tl.tensor

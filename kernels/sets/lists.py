@@ -1,4 +1,4 @@
-"""The forward pass over lists, and the merge of the pieces of long sets."""
+"""The forward pass over sets stored as lists, and the kernel that merges a long set's pieces."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 

@@ -1,7 +1,8 @@
-"""The backward pass over lists: one walk by set, and one by source. Each recomputes its pairs.
+"""The backward pass over lists: one kernel by set, and one by source. Both recompute the scores.
 
-No two programs write to one place. A table that all pairs share gets a copy of its gradient for
-each lane of each program, so the walk by set has a bounded number of programs, which loop.
+No two programs write to one place. So each lane of each program has its own copy of the gradient of
+an embedding table. To bound that memory, the kernel by set has a limited number of programs, which
+loop over the sets.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple

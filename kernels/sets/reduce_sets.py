@@ -1,7 +1,7 @@
 """Attention and aggregation in Triton: the back end of hopgt/ops/sets/reduce_sets.py.
 
-No step waits for the device, and no two programs write to the same place. Lists are walked. So are
-bitmaps without a score, and those with one are swept in tiles.
+Nothing synchronises with the host, and no two programs write to the same place. tiles.py computes
+attention over bitmaps. lists.py computes everything else, including aggregation over bitmaps.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,9 +1,11 @@
 """The scores of a tile of 64 × 32 pairs, and their gradients.
 
-A tile is swept a channel at a time. So `q` and `k` are first packed into panels of
-[channels + 1, 64], with `type_emb` folded into `q` once per type of member. The last row is the
-additive score's linear term. A score's own formula for tiles may cancel where inputs are large, so
-such a node is marked wild, by a NaN in that row, and its tiles use the plain terms.
+A tile is computed a channel at a time. So `q` and `k` are first transposed into panels of [channels
++ 1, 64], with `type_emb` added to `q` once per type of member. The last row holds the additive
+score's linear term.
+
+A score's fast formula for tiles can lose digits on large inputs. Such a node is marked by a NaN in
+the last row. Tiles without one are "tame", and the others, "wild", use the plain formula.
 """
 
 import torch

@@ -1,9 +1,10 @@
 """Attention over the sets that are bitmaps, in tiles of 64 targets × 32 nodes, for one head.
 
-A pair belongs to one hop, so a tile's scores serve all hops. A tile whose nodes are of several
-types is taken a type at a time. A program owns 64 targets and sweeps every n-th span of the nodes.
-Its running sums live in its own slots of scratch memory, which stay in cache, so registers limit
-neither the hops nor the widths. Loops say `disable_licm` because hoisted addresses would spill.
+A pair belongs to one hop, so a tile's scores are computed once for all hops. A tile with several
+node types is computed once per type. A sweep takes 64 targets over all nodes, and may be split
+between programs. A program keeps its running sums in its own slots of scratch memory, so registers
+limit neither the hops nor the widths. Loops set `disable_licm` because hoisted addresses would
+spill.
 """
 
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ def tile_options() -> dict[str, int]:
 
 
 def _on_hopper() -> bool:
-    """Its products read shared memory. Other GPUs' need registers, so a thread gets less work."""
+    """Hopper multiplies from shared memory. Other GPUs use registers, so threads get less work."""
     interpreted = triton.knobs.runtime.interpret
     return interpreted or triton.runtime.driver.active.get_current_target().arch == 90
 

@@ -1,6 +1,6 @@
-"""The gradients of attention over bitmaps: a sweep for those of the rows, and one for the nodes'.
+"""The backward pass of tiles.py: one launch for the gradient of q, and one for k and v.
 
-One sweep for both would save a quarter of the arithmetic. But it would need either atomics, whose
+A single launch would save a quarter of the arithmetic. But it would need either atomics, whose
 order varies, or a copy of a gradient for each program.
 """
 

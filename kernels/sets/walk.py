@@ -1,8 +1,9 @@
-"""The traversal of lists: which pairs a program takes, and what it reads for each.
+"""The traversal of lists: which pairs a program takes, and what it loads for each.
 
-A tile is [groups, steps, heads, channels]. On a GPU a program is mostly one warp with one group,
-which is a set or, in backward, a source. Only a long group is cut into pieces. Each piece leaves
-its result in a slot of scratch memory, and a second kernel merges the slots in order.
+A group is the pairs of one set or, in backward, of one source node. A tile is [groups, steps,
+heads, channels], where `steps` counts a group's pairs that are taken at once. A program is usually
+one warp with one group. A long group is cut into pieces. Each piece leaves its result in a slot of
+scratch memory, and a second kernel merges the slots in order.
 """
 
 from dataclasses import dataclass
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
     from hopgt.ops.sets.reduce_sets import Labels, Problem
     from hopgt.reference.pairs import Inputs
 
-PIECE = 256  # Entries. It bounds a program's time, and the slots take a 256th of a row an edge.
-CHUNK = 128  # Without a score, so many channels stand in for a head.
-# The interpreter's time goes by operations, whatever their size, so it takes larger tiles.
+PIECE = 256  # Pairs in a piece. It bounds a program's time, and each piece needs one slot.
+CHUNK = 128  # Aggregation has no heads, so it treats this many channels as one.
+# The interpreter's time depends on the number of operations, so it takes larger tiles.
 TILE_FLOATS, MOST_STEPS = (2**17, 32) if triton.knobs.runtime.interpret else (512, 8)
 
 

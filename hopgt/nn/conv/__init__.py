@@ -1,4 +1,4 @@
-"""Drop-ins for PyG's layers: its arguments, state dicts and results, on hopgt's operators."""
+"""Drop-in subclasses of PyG's layers: the same arguments, state dicts and results, but fused."""
 
 from hopgt.extras import needs_extra
 

@@ -1,4 +1,4 @@
-"""Makes a subclass of a PyG layer pass messages as its parent does."""
+"""A class decorator that keeps PyG's own message passing working in our subclasses."""
 
 from typing import Any
 
@@ -6,14 +6,15 @@ import torch_geometric.nn as pyg
 
 
 def drop_in(propagate: dict[str, str], edge_updater: dict[str, str] | None = None) -> Any:
-    """The dicts give the types of the parent's arguments to those two methods.
+    """The dicts give the argument types of the parent's `propagate` and `edge_updater`.
 
-    PyG reads them from a class's source, which it caches by name: ours would hide the parent's.
+    PyG normally parses those from a class's source, which it caches by class name. Our classes have
+    their parents' names, so PyG would read the wrong source.
     """
 
     def decorate(cls: Any) -> Any:
-        # PyG swaps these for generated code, class by class. Inheriting the parent's would lose
-        # the originals, which `explain` needs.
+        # PyG replaces these methods with generated code, class by class. Inheriting the parent's
+        # would lose the originals, which `explain` needs.
         cls.propagate, cls.propagate_type = pyg.MessagePassing.propagate, propagate
         if edge_updater:
             cls.edge_updater, cls.edge_updater_type = pyg.MessagePassing.edge_updater, edge_updater

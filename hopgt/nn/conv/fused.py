@@ -1,4 +1,7 @@
-"""What the drop-ins share. They add no state to PyG's layers, so `accelerate` can swap a class."""
+"""Helpers for the drop-ins of PyG's layers: when to fuse, projections and edge features.
+
+The drop-ins add no attributes to PyG's layers, so `accelerate` only has to change `__class__`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +29,7 @@ _HOOKS = tuple(
 
 
 def can_fuse(layer: Any, original: type, *aggregations: type) -> bool:
-    """Whether nothing looks inside the layer's message passing, or changes it."""
+    """Whether no hook, explainer or override observes or changes the layer's message passing."""
     return (
         is_plain(layer.aggr_module, *aggregations or [pyg.SumAggregation])
         and layer.flow == "source_to_target"
@@ -38,14 +41,14 @@ def can_fuse(layer: Any, original: type, *aggregations: type) -> bool:
 
 
 def for_pyg(graph: Any) -> Any:
-    """PyG's own code knows no prepared edges."""
+    """Converts prepared `Edges` back to an `edge_index`, for PyG's own code."""
     if isinstance(graph, dict):
         return {key: for_pyg(value) for key, value in graph.items()}
     return graph.edge_index if isinstance(graph, Edges) else graph
 
 
 def for_kernels(graph: Any) -> Any:
-    """To PyG, a repeated entry of a sparse matrix is one edge."""
+    """Merges the repeated entries of a sparse matrix, which PyG counts as one edge."""
     return graph.coalesce() if isinstance(graph, Tensor) and graph.is_sparse else graph
 
 
@@ -57,7 +60,7 @@ def check_features(check: Checks, name: str, x: Any) -> None:
 
 @contextmanager
 def naming(relation: tuple[str, str, str], x_dict: dict[str, Tensor]) -> Iterator[None]:
-    """Makes an error say which relation of a heterogeneous graph it is about."""
+    """Adds the name of the relation to any input error raised inside."""
     for name in relation[0], relation[2]:
         if name not in x_dict:
             raise KeyError(f"x_dict has no {name!r}, which the relation {relation} needs")
@@ -76,7 +79,7 @@ def both_sides(check: Checks, x: Any) -> tuple[Tensor, Tensor]:
 
 
 def project(x: Tensor, parts: list[Any], dtype: torch.dtype) -> list[Tensor]:
-    """As `project_all`. `dtype` is that of the layer's parameters."""
+    """`project_all`, but in float32 under CPU float16 autocast. `dtype` is the parameters'."""
     # Most CPUs emulate a float16 product, and the kernel would widen it again.
     if x.is_cpu and dtype == torch.float32 and product_dtype(x, dtype) == torch.float16:
         with torch.autocast("cpu", enabled=False):
@@ -97,7 +100,7 @@ def project_sides(
 
 
 def product_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """That of a product on the device of `x`, with weights of `dtype`."""
+    """The dtype of a matrix product of `x` with weights of `dtype`, given autocast."""
     device = x.device.type
     is_cast = torch.is_autocast_enabled(device) and dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else dtype
@@ -116,7 +119,7 @@ def edge_features(check: Checks, edge_attr: Tensor, graph: Any) -> Tensor:
 def with_loop_features(
     check: Checks, edge_attr: Tensor, graph: Any, sources: int, targets: int, fill: Any
 ) -> Tensor:
-    """Appends those of the new self-loops, as PyG's `fill_value` makes them."""
+    """Appends the edge features of the new self-loops, as PyG's `fill_value` makes them."""
     loops = min(sources, targets)
     if not isinstance(fill, str):
         fill = torch.as_tensor(
@@ -147,7 +150,7 @@ def with_loop_features(
 
 
 def edge_embeddings(linear: Any, edge_attr: Tensor, heads: int) -> dict[str, Any]:
-    """The operators' arguments for `linear(edge_attr)`. The product is theirs, where it can be."""
+    """An operator's arguments for `linear(edge_attr)`. The kernel fuses a plain linear layer."""
     if is_plain_linear(linear) and linear.bias is None:
         return {"edge_emb": linear.weight.T.unflatten(1, (heads, -1)), "edge_attr": edge_attr}
     return {"edge_emb": linear(edge_attr).unflatten(1, (heads, -1))}

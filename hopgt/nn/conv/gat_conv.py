@@ -23,7 +23,7 @@ class GATConv(pyg.GATConv):
     """x'[i] = Σ softmax(leaky_relu(a_t · W x[i] + a_s · W x[j] + a_e · W_e e)) W x[j], over j → i.
 
     The arguments, state dict and results of `torch_geometric.nn.GATConv`, without its tensors of
-    [edges, heads, channels]. A call that looks inside message passing runs PyG's code.
+    [edges, heads, channels]. Hooks and explainers fall back to PyG's code.
     """
 
     def forward(
@@ -95,7 +95,7 @@ def values_and_scores(
 ) -> tuple[Any, Sequence[Tensor]]:
     """`linear(x)` if it is needed, and its [N, H] scores under each [1, H, D] attention vector.
 
-    A plain layer takes the vectors into its weight, which leaves a product of few outputs.
+    For a plain layer the vectors are folded into the weight, so the scores are one narrow product.
     """
     att = torch.cat(vectors)
     if not is_plain_linear(linear):

@@ -18,7 +18,7 @@ class GATv2Conv(pyg.GATv2Conv):
     """x'[i] = Σ softmax(att · leaky_relu(W_r x[i] + W_l x[j] + W_e e)) W_l x[j], over edges j → i.
 
     The arguments, state dict and results of `torch_geometric.nn.GATv2Conv`, without its tensors
-    of [edges, heads, channels]. A call that looks inside message passing runs PyG's code.
+    of [edges, heads, channels]. Hooks and explainers fall back to PyG's code.
     """
 
     def forward(

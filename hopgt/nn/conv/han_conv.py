@@ -20,7 +20,7 @@ class HANConv(pyg.HANConv):
     """GAT's attention along each relation, then a softmax over the relations into each node type.
 
     The arguments, state dict and results of `torch_geometric.nn.HANConv`, without its tensors of
-    [edges, heads, channels]. A call that looks inside message passing runs PyG's code.
+    [edges, heads, channels]. Hooks and explainers fall back to PyG's code.
     """
 
     def forward(

@@ -21,10 +21,10 @@ Relation = tuple[str, str, str]
 
 @drop_in({"k": "Tensor", "q": "Tensor", "v": "Tensor", "edge_attr": "Tensor"})
 class HGTConv(pyg.HGTConv):
-    """Dot-product attention over all incoming edges, with keys and values that are by relation.
+    """Dot-product attention over all incoming edges, with keys and values for each relation.
 
     The arguments, state dict and results of `torch_geometric.nn.HGTConv`, without its tensors of
-    [edges, heads, channels]. A call that looks inside message passing runs PyG's code.
+    [edges, heads, channels]. Hooks and explainers fall back to PyG's code.
     """
 
     def forward(self, x_dict: dict[str, Tensor], edge_index_dict: dict[Relation, Any]) -> Any:
@@ -97,7 +97,7 @@ class HGTConv(pyg.HGTConv):
         return [torch.cat(rows).unflatten(1, (self.heads, -1)) for rows in (queries, keys, values)]
 
     def _relation_maps(self, relation: Relation) -> list[Tensor]:
-        """The [out, out] weights for keys and for values. The first holds the score's factors."""
+        """The [out, out] weights for keys and for values. The first includes `p_rel` and 1 / √D."""
         chosen = slice(self.edge_types_map[relation], None, len(self.edge_types))
         factor = (
             self.p_rel["__".join(relation)][0, :, None, None]

@@ -24,12 +24,12 @@ class RGCNConv(pyg.RGCNConv):
     """x'[i] = x[i] root + Σ_r mean(x[j] over the edges j → i of relation r) W_r + bias.
 
     The arguments, state dict and results of `torch_geometric.nn.RGCNConv`. It multiplies only the
-    (relation, destination) pairs that have an edge. A call that looks inside message passing, or
-    aggregates by neither the sum nor the mean, runs PyG's code.
+    (relation, destination) pairs that have an edge. Hooks, explainers and aggregations other than
+    the sum and the mean fall back to PyG's code.
     """
 
     def forward(self, x: Any, edge_index: Any, edge_type: Tensor | None = None) -> Tensor:
-        """`x` is [N, in], the nodes' numbers, None for all numbers, or a pair of such."""
+        """`x` is [N, in] features, node indices, None for all indices, or a pair of these."""
         if is_sparse_matrix(edge_index) or not fused.can_fuse(
             self, pyg.RGCNConv, pyg.SumAggregation, pyg.MeanAggregation
         ):
@@ -84,7 +84,7 @@ class RGCNConv(pyg.RGCNConv):
 
 
 def _table_rows(check: Checks, sets: RelationSets, numbers: Tensor, rows: int) -> Edges:
-    """The same sets, of rows in a table of [relations · rows] in place of nodes."""
+    """`sets`, with each member replaced by its row in a weight table of [relations · rows]."""
     source, of_edge = sets.members.edge_index
     bounds = sets.bounds.to(of_edge.device)
     relation = torch.searchsorted(bounds, of_edge, right=True) - 1

@@ -19,7 +19,7 @@ class TransformerConv(pyg.TransformerConv):
     """x'[i] = W_s x[i] + Σ softmax(W_q x[i] · (W_k x[j] + W_e e) / √D) (W_v x[j] + W_e e).
 
     The arguments, state dict and results of `torch_geometric.nn.TransformerConv`, without its
-    tensors of [edges, heads, channels]. A call that looks inside message passing runs PyG's code.
+    tensors of [edges, heads, channels]. Hooks and explainers fall back to PyG's code.
     """
 
     def forward(

@@ -1,4 +1,4 @@
-"""The blocks' fused step of decoding. It has no derivative."""
+"""One token through a Mamba or Mamba-2 block, fused for generation. It has no derivative."""
 
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class _Arguments(NamedTuple):
 
 
 def _check(a: _Arguments) -> None:
-    """The kernels trust these, and a block's parameters and caches can be replaced."""
+    """Checks every shape, since users can replace a block's parameters and caches."""
     check = Checks("decode_step")
     (batch, channels), (_, inner, states), heads = a.x.shape, a.state.shape, a.A_log.shape[0]
     width, rank = a.conv_weight.shape[-1], 0 if a.dt_proj is None else a.dt_proj.shape[-1]

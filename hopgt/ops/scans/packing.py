@@ -6,11 +6,11 @@ from torch import Tensor
 from hopgt.checks import Checks
 
 STEP_BLOCK, STEP_FIELDS = 256, 5
-"""Triton's table of steps has whole blocks of rows, and so whole chunks."""
+"""Triton's table of steps has a multiple of STEP_BLOCK rows, and STEP_FIELDS columns."""
 
 
 def count_sequences(checks: Checks, cu_seqlens: Tensor | None, batch: int) -> int:
-    """Checks all but the values, so that it compiles."""
+    """The number of sequences. It checks shapes but reads no values, so that it compiles."""
     if cu_seqlens is None:
         return batch
     checks.indices("cu_seqlens", cu_seqlens, ["sequences + 1"])
@@ -22,7 +22,7 @@ def count_sequences(checks: Checks, cu_seqlens: Tensor | None, batch: int) -> in
 
 
 def checked_offsets(operator_name: str, cu_seqlens: Tensor | None, length: int) -> Tensor | None:
-    """Checks the values, and gives them as the kernels read them."""
+    """Checks the values of `cu_seqlens`, and returns it contiguous."""
     if cu_seqlens is None:
         return None
     falls = cu_seqlens[1:] < cu_seqlens[:-1]

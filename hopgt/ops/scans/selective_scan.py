@@ -1,4 +1,4 @@
-"""Mamba's selective scan."""
+"""`selective_scan`: Mamba's recurrence, fused with its softplus, skip connection and gate."""
 
 import math
 from collections.abc import Sequence
@@ -179,7 +179,7 @@ def _new_outputs(a: _Arguments, training: bool) -> Tensors:
     """
     (batch, channels, length), states = a.u.shape, a.A.shape[1]
     sequences = batch if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
-    # Never just one, or an exported program would hold only for lengths on one side of a chunk.
+    # At least two rows: `torch.export` specialises on a size of 1, which would restrict the length.
     chunks = batch * length // CHUNK[a.backend] + 2
     dtype = accumulation_dtype(a.u.dtype)
     last_state = a.u.new_empty((sequences if a.keep_last else 0, channels, states), dtype=dtype)
@@ -195,7 +195,7 @@ def _new_outputs(a: _Arguments, training: bool) -> Tensors:
 
 
 def _pass_through(state: Tensor | None, result: Tensor, u: Tensor, packed: bool) -> None:
-    """The kernels skip an empty sequence, which hands on its state unchanged."""
+    """Copies `state` to `result` if a sequence may be empty, since the kernels skip those."""
     if result.numel() and (packed or not u.numel()):
         result.zero_() if state is None else result.copy_(state)
 

@@ -16,7 +16,7 @@ from hopgt.ops.scans.packing import checked_offsets, count_sequences, own_offset
 from hopgt.reference.ssd_scan import SsdTensors, gated, recurrence, step_sizes
 
 CHUNK = 64
-"""Steps. Forward keeps the state between two chunks, and each is a few matrix products."""
+"""Steps in a chunk, which takes a few matrix products. Forward saves the state between chunks."""
 
 _TRITON = "hopgt.kernels.scans.ssd_scan"
 
@@ -47,11 +47,11 @@ def ssd_scan(
         dt: `[b, L, heads]`.
         A, dt_bias: `[heads]`.
         B, C: `[b, L, groups, n]`.
-        chunk_size: a hint, which the kernels do not need.
+        chunk_size: ignored.
         D: `[heads]` or `[heads, p]`.
         initial_states: `[sequences, heads, p, n]`; zeros by default.
         seq_idx: `[b, L]`. The state restarts from zero where it changes, but a row still counts as
-            one sequence. Beside `cu_seqlens` it is not read.
+            one sequence. It is ignored if `cu_seqlens` is given.
         cu_seqlens: as in `selective_scan`.
 
     Returns:
@@ -144,7 +144,7 @@ def _new_outputs(a: _Arguments, training: bool) -> Tensors:
     """`y`, the final states and the checkpoints. What is not wanted has no rows."""
     (batch, length, heads, width), states = a.x.shape, a.B.shape[3]
     final = a.size.new_empty((a.sequences() if a.keep_final else 0, heads, width, states))
-    # Never just one, or an exported program would hold only for lengths on one side of a chunk.
+    # At least two rows: `torch.export` specialises on a size of 1, which would restrict the length.
     chunks = batch * length // CHUNK + 2 if training else 0
     return a.x.new_empty(a.x.shape), final, a.size.new_empty((chunks, heads, states, width))
 

@@ -89,7 +89,7 @@ def _fake(a: _Arguments) -> Tensors:
 
 
 def _flops(a: _Arguments) -> int:
-    """Of measuring every point for each pick, whatever the graphs."""
+    """Counts a distance to every point for each pick, ignoring `batch`."""
     return int(2 * a.x.numel() * a.x.shape[0] * a.ratio)
 
 

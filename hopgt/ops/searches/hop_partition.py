@@ -1,4 +1,7 @@
-"""Hop partition: count the sets, allocate, fill."""
+"""`hop_partition`: groups the nodes around each target by distance. See docs/hop-partition.md.
+
+A search counts the sets, Python allocates them, and a second search fills them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -194,7 +197,7 @@ class _CpuSearch:
 
 
 def _bounds(ids: Tensor, backend: str) -> tuple[int, int] | None:
-    """Torch's `aminmax` takes several times as long as the search from a few targets."""
+    """The minimum and maximum, in C++: `aminmax` would take longer than a small search."""
     if backend == "native" and ids.is_cpu and ids.dtype == torch.int64 and ids.is_contiguous():
         return _native.cpu.index_bounds(ids, torch.get_num_threads())
     return None

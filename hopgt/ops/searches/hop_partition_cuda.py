@@ -1,8 +1,8 @@
-"""Drives the CUDA search of the hop partition.
+"""Launches the CUDA kernels of the hop partition.
 
 A target that reaches few nodes is searched alone, in shared memory: by a warp, or else by a block.
-The others are searched 32 at a time, a bit each. Counting finds out which target needs what, at the
-price of one wait for the device per capacity, and filling follows the same plan with none.
+The others are searched 32 at a time, with a bit for each. Counting finds each target's route, and
+synchronises once per route that it tries. Filling reuses those routes.
 """
 
 from typing import Any, NamedTuple

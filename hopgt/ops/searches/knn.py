@@ -137,7 +137,7 @@ def _fake(a: _Arguments) -> Tensors:
 
 
 def _flops(a: _Arguments) -> int:
-    """Of measuring every pair, whatever the graphs."""
+    """Counts a distance for every pair, ignoring the batches."""
     return 2 * a.x.numel() * a.queries().shape[0]
 
 

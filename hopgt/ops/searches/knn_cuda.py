@@ -1,4 +1,4 @@
-"""The CUDA neighbour search: a tree for many points in few columns, and otherwise a filter."""
+"""Launches the CUDA kernels of KNN: a tree in few dimensions, and otherwise a float16 filter."""
 
 import struct
 
@@ -26,7 +26,7 @@ def plan(
     batch_size: int | None,
     skip_self: bool,
 ) -> tuple[Plan | None, float]:
-    """A plan and the largest absolute feature, with one wait. Irregular batches get no plan."""
+    """The plan and the largest absolute feature. The plan is None for an unsorted or bad batch."""
     x, y = features.x.values, features.y.values
     each_k, one_k = (k, 0) if isinstance(k, Tensor) else (None, k)
     sized = (batch_x, x), (batch_y, y), (each_k, y)
@@ -48,7 +48,7 @@ def search(
 ) -> None:
     x, width = features.x.values, features.width
     is_narrow = 0 < width <= _WIDEST_IN_TREE and not cosine and plan.most <= _MOST_IN_TREE
-    # As on the CPU: so many points are dense enough, and so many queries repay the sort.
+    # As on the CPU: with this many points a tree prunes well, and this many queries repay the sort.
     if is_narrow and len(x) >= len(plan.segments) * (256 << width) and len(plan.counts) >= 512:
         _search_tree(problem, x)
     else:

@@ -33,7 +33,7 @@ class Outputs(NamedTuple):
 
 
 class Search:
-    """Without `y`, the points are the queries, in the same graphs."""
+    """One neighbour search. If `y` is None, the queries are `x` itself, with the same batch."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Search:
 
     def run(self, plan: Plan, outputs: Outputs) -> None:
         device = self.x.device
-        # The C++ search measures dense features itself. For few queries, that halves the reading.
+        # The C++ kernel checks that dense features are finite, which saves a pass over them here.
         by_kernel = (
             self.is_dense and bool(plan.edges and self.x.shape[1]) and not gpu.runs_on(device)
         )

@@ -112,13 +112,13 @@ def _search(name: str, a: _Arguments) -> Tensors:
 
 
 def _find_all(search: Search, reach: float, most: int) -> _Lists:
-    """Queries that fill their room are searched again with more, so memory follows the pairs."""
+    """Searches with a small k, and again with a larger one for the queries that filled it."""
     if most <= _LEAST_ROOM or len(search.y) <= _PROBES:
         return _find(search, reach, most)
     search.plan(0)  # The probes' own checks would see only some of the rows.
     pending, room, lists = torch.arange(len(search.y), device=search.y.device), 0, None
     while len(pending) and room < most:
-        # Three quarters of the probes have `low` neighbours or more, which refuses early.
+        # Three quarters of the probes have at least `low` neighbours, so a huge result fails early.
         low, median = _probe(search, reach, most, pending)[[_PROBES // 4, _PROBES // 2]].tolist()
         search.check_fits(max(low, room) * len(pending), _REMEDY)
         room = min(most, 2 * max(median, room) + _LEAST_ROOM // 2)
@@ -168,7 +168,7 @@ def _fake(a: _Arguments) -> Tensors:
 
 
 def _flops(a: _Arguments) -> int:
-    """Of measuring every pair, whatever the graphs."""
+    """Counts a distance for every pair, ignoring the batches."""
     return 2 * a.x.numel() * (a.x if a.y is None else a.y).shape[0]
 
 

@@ -1,4 +1,4 @@
-"""Attention over the incoming edges of each node."""
+"""Attention with GATv2's score, over the incoming edges of each node."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def edge_attention(
         edge_type: [E], the row of `edge_emb` for each edge.
         edge_attr: [E, rows of `edge_emb`], for e = edge_attr · edge_emb.
         self_loops: whether to replace the given loops with one for each index below T and N.
-            An `edge_emb` or `edge_attr` with a row per edge has theirs last. No `edge_type` does.
+            A per-edge `edge_emb` or `edge_attr` then ends with their rows. Not with `edge_type`.
         dropout: the share of attention weights that are dropped.
         bias: [H, Dv] or [T, H, Dv], which is added to the result.
 

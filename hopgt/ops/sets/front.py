@@ -1,4 +1,4 @@
-"""What the operators on sets share before the call: the checks of the sets and of their labels."""
+"""The common entry of the operators on sets: checks the edges or hop sets, then calls one."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def reduce_sets(
     dropout: float = 0.0,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`q`, `k`, `v` and `att` must be checked already, and of the tables all but their lengths."""
+    """The caller has checked `q`, `k`, `v` and `att`, and all but the tables' numbers of rows."""
     check.number("negative_slope", negative_slope, -1e30, 1e30)
     check.number("dropout", dropout, 0, 1)
     if isinstance(sets, Hops):

@@ -1,4 +1,4 @@
-"""Attention with GAT's score, which is one number for each end of a pair."""
+"""Attention with GAT's score, which adds one scalar of the target to one of the neighbour."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Attention over each hop set of each target."""
+"""Attention with GATv2's score, over each hop set of each target."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Checks a graph's edges, and groups them for the kernels."""
+"""Checks a graph's edges and sorts them by destination, as the kernels read them."""
 
 from typing import Any, NamedTuple
 
@@ -86,7 +86,7 @@ def checked_ids(check: Checks, name: str, ids: Tensor, limit: int) -> Tensor:
 
 
 def length(like: Tensor, size: int) -> Tensor:
-    """An empty tensor with `size` rows. As a number, `jit.trace` would freeze a size."""
+    """An empty tensor whose shape carries `size`, since `jit.trace` would freeze a plain int."""
     return like.new_empty((size, 0))
 
 

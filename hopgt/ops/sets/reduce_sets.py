@@ -1,4 +1,8 @@
-"""What is registered for each operator on sets: a reduction over each of a grid of sets."""
+"""The forward and backward that all attention and aggregation operators register.
+
+Each reduces over a [T, S] grid of sets: T targets (rows), with one set each for edges and K + 1 for
+hop sets. The "policy" names the score or the reduction.
+"""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -41,7 +45,7 @@ class Settings(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What the kernels take. The rows of `q`, `k` and `v` have any stride, and all else none."""
+    """The kernels' arguments. All are contiguous, but `q`, `k` and `v` have any row stride."""
 
     inputs: Inputs
     sets: Sets  # [T, S]
@@ -181,10 +185,10 @@ def _problem(a: Arguments) -> Problem:
 
 
 def _new_outputs(a: Arguments, training: bool) -> Tensors:
-    """The result; for backward, the same unrounded and without the bias; and the statistics.
+    """The result, a copy for backward (unrounded, without the bias), and per-set statistics.
 
-    So the caller may change the result in place. A softmax keeps its highest score and its sum,
-    which stay exact apart when scores are large. An extremum keeps the number of its ties.
+    The copy lets the caller change the result in place. A softmax saves its highest score and its
+    sum separately, which stays exact for large scores. A max or min saves its number of ties.
     """
     (heads, width), dtype = a.v.shape[1:], accumulation_dtype(a.v.dtype)
     is_linear = a.policy in ("sum", "mean")
@@ -214,7 +218,7 @@ def _backward(a: Arguments, upstream: Tensors, saved: Tensors, needs: Sequence[b
     problem, (kept, statistics) = _problem(a), _dense(*saved)
     dz = _readable(upstream[0], a.backend).view(*a.counts.shape, *a.v.shape[1:])
     arguments = problem, kept if kept.dim() > 1 else None, statistics, dz
-    # These two are mostly data, and their gradients are costly.
+    # These two rarely need gradients, which are costly, so they are skipped unless needed.
     needed = dict(zip(Inputs._fields, needs, strict=False))
     unwanted: Any = {name: None for name in ("edge_attr", "weight") if not needed[name]}
     given = a.inputs()._replace(k=a.k, **unwanted)

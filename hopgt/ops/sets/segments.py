@@ -7,7 +7,7 @@ from hopgt.ops.backend import backend_for
 
 
 def _has_atomics(x: Tensor) -> bool:
-    """On a GPU `index_add` sums in any order. Indexing sorts first, and so repeats bit for bit."""
+    """Whether `index_add` would sum in a varying order. `index_put` sorts, so is reproducible."""
     return backend_for("aggregate", x.device) == "triton" or x.is_cuda
 
 

@@ -1,4 +1,4 @@
-"""HAN's attention over relations. It works on a few rows at a time, which stay in the cache."""
+"""HAN's attention over relations, computed a few rows at a time so that they stay in the cache."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""A mostly-zero matrix of a fixed pattern, and its product with a dense one."""
+"""A CSR matrix with a fixed sparsity pattern, and its product with a dense one."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,7 @@
-"""The attention of `HopTransformer`. In torch it is two dozen calls on matrices of a few rows."""
+"""Self-attention over very short sequences, for `HopTransformer`.
+
+One kernel replaces about two dozen torch calls on tiny matrices.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +17,7 @@ from hopgt.tracing import is_recorded
 
 
 def token_attention(qkv: Tensor, tokens: int, heads: int) -> Tensor:
-    """As its reference, which a recorded program keeps, so that `tokens` may vary."""
+    """See the reference. Traced programs use that instead, so that `tokens` may vary."""
     if (
         not is_recorded()
         and qkv.is_cpu

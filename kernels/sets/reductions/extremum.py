@@ -1,6 +1,7 @@
-"""The maximum or minimum of each channel. The total counts the members that tie for it.
+"""The maximum or minimum of each channel.
 
-A minimum is the maximum of the negated values until the set is finished. The level is unused.
+`State.total` counts the members that tie for it, and `State.level` is unused. A minimum is the
+maximum of the negated values until the set is finished.
 """
 
 import triton

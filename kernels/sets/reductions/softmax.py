@@ -1,4 +1,4 @@
-"""An online softmax: the level is the highest score, and the sums are relative to it."""
+"""An online softmax. `State.level` is the highest score, and the sums are relative to it."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The sum and the mean. The total counts the members, and the level is unused.
+"""The sum and the mean. `State.total` counts the members, and `State.level` is unused.
 
 A tile is [sets, steps, heads, channels].
 """

@@ -1,7 +1,7 @@
 """GATv2's score, att · leaky_relu(q + key). With one channel and att = 1 it is GAT's.
 
-In a tile, leaky_relu(x) = (1 + slope) / 2 · x + (1 − slope) / 2 · |x|. The first term leaves the
-sweep, as each panel's last row, and the second costs an add and an FMA.
+Tiles use leaky_relu(x) = (1 + slope) / 2 · x + (1 − slope) / 2 · |x|. The first term is linear, so
+tile_scores.py precomputes it for each node. The second costs an add and an FMA per channel.
 """
 
 import triton
