@@ -1,4 +1,4 @@
-// Converts Python arguments for the kernels.
+// pybind11 casters that turn tensors into `View`s, and tuples into the kernels' structs.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -1,4 +1,4 @@
-// The arguments of farthest point sampling, on the CPU and in CUDA.
+// The arguments of farthest point sampling, shared by the CPU and CUDA kernels.
 #pragma once
 
 #include "view.h"

@@ -1,4 +1,5 @@
-// What the CPU and CUDA searches share: the arguments, the exact distance and the filter's bound.
+// What the CPU and CUDA neighbour searches share: the arguments, the exact distance, and the
+// margin, which bounds the error of an estimated distance. docs/knn.md explains the method.
 #pragma once
 
 #include <cfloat>
@@ -116,7 +117,7 @@ HOPGT_SHARED Real cosine_distance(Real dot, Real norm, double other_norm) {
   return 1 - dot / (norms == 0 ? norms + 1 : norms);
 }
 
-// What makes a row a unit vector, or 0 if nothing does.
+// The factor that makes a row a unit vector, or 0 for a zero row.
 HOPGT_SHARED double normalizer(double norm) { return norm == 0 ? 0 : 1 / norm; }
 
 // The filter's centre is the median of three means of a few rows, which outliers do not move far.
@@ -134,8 +135,9 @@ HOPGT_SHARED double typical_value(ValueOfSample value) {
   return (c < low ? low : c > high ? high : c) / (kCentreSamples / 3);
 }
 
-// The filter rounds each row (normalised for the cosine, centred, scaled) to a unit times integers
-// of this norm. They fit int16, and their dot products int32. A GPU rounds to float16 instead.
+// The filter rounds each row (normalised for the cosine, centred, scaled) to a scale factor, its
+// unit, times an integer vector of this norm. The integers fit int16, and their dot products int32.
+// A GPU rounds to float16 instead.
 constexpr double kIntegerNorm = 32000;
 constexpr float kNegligible = 0x1p-40f;  // Shorter rows become zero, so that nothing underflows.
 

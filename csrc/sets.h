@@ -1,5 +1,5 @@
-// The graph and set layouts of hopgt/ops/searches/hop_partition_cuda.py and hopgt/sets.py. All are
-// contiguous.
+// How the kernels see a graph (edges grouped by destination) and its sets (lists or bitmaps).
+// hopgt/sets.py describes the layout of the sets. All tensors are contiguous.
 #pragma once
 
 #include "view.h"

@@ -1,4 +1,5 @@
-// A tensor as the kernels see it. Python allocates and checks; nothing here knows of torch.
+// A tensor as the kernels see it: address, dtype, shape and strides. Python allocates and checks
+// every tensor, so the kernels need no torch headers.
 #pragma once
 
 #include <cstdint>

@@ -84,7 +84,8 @@ void bind(py::module_& module) {
 }  // namespace
 }  // namespace hopgt
 
-// Compiled once and linked into each module, where Python calls the entry that has the file's name.
+// This file is compiled once and linked into the module of each instruction set. Python calls the
+// entry point that matches the module's file name.
 PYBIND11_MODULE(baseline, module) { hopgt::bind(module); }
 PYBIND11_MODULE(avx2, module) { hopgt::bind(module); }
 PYBIND11_MODULE(avx512, module) { hopgt::bind(module); }

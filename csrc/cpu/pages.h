@@ -1,3 +1,4 @@
+// Asks Linux for huge pages for large outputs.
 #pragma once
 
 #include <sys/mman.h>

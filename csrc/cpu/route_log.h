@@ -1,5 +1,5 @@
-// A kernel may have several routes to one result. It names those that it takes, so that a test can
-// assert them. docs/architecture.md lists the routes.
+// A log of the routes that kernels take, so that tests can assert them. A route is one of several
+// algorithms for the same result. docs/architecture.md lists them.
 #pragma once
 
 #include <set>

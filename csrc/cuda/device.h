@@ -1,4 +1,4 @@
-// What the bindings need of the CUDA runtime. They are plain C++ and see none of its headers.
+// The little of the CUDA runtime that bindings.cpp needs, so that it compiles without CUDA headers.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// A cache-blocked float32 matrix product, for tall and narrow operands.
 #include "cpu/matmul/matmul.h"
 
 #include <algorithm>
@@ -16,7 +17,7 @@ constexpr int kLanes = simd::kLanes<float>, kVectors = simd::kRegisters / 8;
 constexpr int64_t kRows = 128, kDepth = 64;  // Of a step, whose operands stay in L1.
 constexpr int64_t kMinThreadWork = 1 << 20;  // Terms.
 
-// Memory that a later step needs. Each finished row fetches its share, while the products go on.
+// Prefetches the memory of a later step, a share after each finished row.
 class Lookahead {
  public:
   Lookahead() = default;
@@ -118,7 +119,7 @@ void matmul(View a, View b, View bias, View out, View out_rows, int threads) {
   const int64_t rows = a.shape[0], depth = a.shape[1], width = b.shape[1];
   threads =
       static_cast<int>(std::clamp<int64_t>(rows * depth * width / kMinThreadWork, 1, threads));
-  // A weight's gradient has few rows, so its terms are shared out instead.
+  // A weight's gradient has few rows, so threads split the inner dimension instead.
   const int64_t parts =
       rows < depth && !out_rows
           ? std::min(ceil_div<int64_t>(threads, std::max<int64_t>(rows / kRows, 1)), depth)

@@ -1,4 +1,4 @@
-// The products of a linear layer that has many rows.
+// The matrix products of a linear layer's forward and backward, for inputs with many rows.
 #pragma once
 
 #include "view.h"

@@ -1,5 +1,7 @@
-// Attention and aggregation over sets. The records are those of hopgt/ops/sets/reduce_sets.py.
-// traversal/ visits the pairs, and takes a reduction as its policy. The softmax takes a score.
+// Attention and aggregation over sets. The structs mirror hopgt/ops/sets/reduce_sets.py.
+//
+// traversal/ visits the (set, member) pairs, and is a template over a policy: a file of
+// reductions/, or softmax/ with a file of scores/. docs/sets.md explains tiles and blocks.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// A block samples a graph. Each thread keeps the distances of its own points.
+// Farthest point sampling, with one block per graph. Each thread keeps its own points' distances.
 #include "cuda/fps/fps.h"
 #include "cuda/launch.cuh"
 #include "knn.h"

@@ -1,4 +1,5 @@
-// The launchers of the hop partition. hopgt/ops/searches/hop_partition_cuda.py says how they fit together.
+// The host functions that launch the hop partition's kernels.
+// hopgt/ops/searches/hop_partition_cuda.py calls them.
 #pragma once
 
 #include "cuda/device.h"

@@ -1,4 +1,5 @@
-// A block's word for each node, in tiles of 32 nodes, and the tiles that a hop has touched.
+// The workspace of search_together.cu: a word of target bits for each node, in tiles of 32 nodes.
+// It tracks which tiles a hop has touched, so that the others are skipped.
 #pragma once
 
 #include "cuda/hop_partition/search.cuh"

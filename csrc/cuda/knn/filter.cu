@@ -1,4 +1,5 @@
-// The filter on the tensor cores, fused with selection, and the kernel that settles it.
+// KNN's filter. One kernel estimates distances on the tensor cores and keeps a shortlist for each
+// query. A second gives the shortlisted points exact distances and writes the edges.
 #include "cuda/knn/shortlist.cuh"
 
 namespace hopgt::cuda {

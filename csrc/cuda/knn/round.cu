@@ -1,4 +1,4 @@
-// Prepares the rows for the filter.
+// Centres and scales the rows, and rounds them to float16 for filter.cu.
 #include <cuda_fp16.h>
 
 #include "cuda/knn/warps.cuh"

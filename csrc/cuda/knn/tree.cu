@@ -1,6 +1,6 @@
-// The search for few columns: a tree of boxes over points in Morton order, and a warp for each
-// query. A box's distance is rounded in the same steps as a point's, so it never exceeds that of a
-// point inside.
+// KNN in few dimensions: a tree of boxes over the points in Morton order, and a warp for each
+// query. The distance to a box is computed with the same roundings as that to a point, so it never
+// exceeds the distance to a point inside.
 #include "cuda/knn/warps.cuh"
 
 namespace hopgt::cuda {

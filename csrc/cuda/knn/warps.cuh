@@ -1,4 +1,4 @@
-// What the search's kernels share. Most give each warp a task of its own.
+// Helpers for KNN's kernels, most of which give each warp one query or one row.
 #pragma once
 
 #include "cuda/knn/knn.h"

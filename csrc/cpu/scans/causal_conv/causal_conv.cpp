@@ -1,3 +1,5 @@
+// Forward and backward of the causal convolution. A SIMD vector holds adjacent channels, and
+// threads split the time steps.
 #include "cpu/scans/causal_conv/causal_conv.h"
 
 #include "cpu/scans/sequences/packed_sequences.h"

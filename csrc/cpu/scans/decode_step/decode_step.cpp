@@ -1,3 +1,4 @@
+// One token of generation: `prepare` convolves and projects, and `advance` updates the state.
 #include "cpu/scans/decode_step/decode_step.h"
 
 #include "cpu/parallel.h"

@@ -1,5 +1,6 @@
-// Takes the chunks last to first. It recomputes a chunk's states from its checkpoint, a few at a
-// time so that they stay in the first-level cache, and then carries their gradient g back.
+// The selective scan's backward pass, from the last chunk to the first. It recomputes a chunk's
+// states from its checkpoint, a few at a time so that they stay in L1, and then carries their
+// gradient g back.
 #include "cpu/scans/selective_scan/channel_sum.h"
 #include "cpu/scans/selective_scan/worker.h"
 #include "cpu/scans/sequences/parameter_sum.h"

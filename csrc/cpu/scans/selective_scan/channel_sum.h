@@ -1,3 +1,4 @@
+// Sums the gradients of B and C over the channels, in a fixed order.
 #pragma once
 
 #include <memory>

@@ -1,3 +1,5 @@
+// The selective scan's forward pass. In training it saves the state before each chunk, as a
+// checkpoint for backward.
 #include "cpu/scans/selective_scan/worker.h"
 
 namespace hopgt {

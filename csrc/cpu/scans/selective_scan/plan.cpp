@@ -7,7 +7,7 @@
 
 namespace hopgt {
 
-// Below this many updates of a vector of states, about 10 us, a thread does not earn its start.
+// A thread is only worth starting for this many updates of a vector of states, about 10 us.
 constexpr int64_t kWorkPerThread = 4096;
 
 ScanTensors with_groups(ScanTensors tensors) {
@@ -34,8 +34,8 @@ ScanPlan::ScanPlan(const ScanTensors& inputs, const View& cu_seqlens, bool softp
   const int64_t work = packed.steps() * groups * per_group * (states + 4);
   threads = std::clamp<int64_t>(work / kWorkPerThread, 1, most_threads);
 
-  // Cuts between sequences are free. Slabs each sum their own gradients of B and C. Cuts inside a
-  // sequence cost a pass of their own, so they come last.
+  // Splitting between sequences is free, so it comes first. Splitting channels needs a partial
+  // gradient of B and C for each slab. Splitting a sequence needs an extra pass, so it comes last.
   const int64_t parts = threads / std::gcd<int64_t>(threads, groups);
   slabs_per_group = 1;
   if (!cut_into(parts)) {

@@ -1,4 +1,5 @@
-// How a scan is shared between threads: spans of the packed sequences times slabs of the channels.
+// How a scan is split between threads. A task is one span (a range of time steps) of one slab (a
+// range of channels). A cut is the boundary between two spans.
 #pragma once
 
 #include <limits>
@@ -48,9 +49,9 @@ struct ScanPlan {
   bool cut_into(int64_t count);
 };
 
-// What crosses the cuts inside sequences: the state in forward, its gradient in backward. A first
-// pass finds what each span hands on if it is handed zero. The scan is linear, so `chain` can then
-// add the rest.
+// The values at cuts inside sequences: the state in forward, and its gradient in backward. A first
+// pass scans each span from zero. The scan is linear, so `chain` can then add the decayed value of
+// the span before.
 template <class V>
 class Carries {
  public:

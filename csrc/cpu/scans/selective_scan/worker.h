@@ -1,5 +1,5 @@
-// What forward and backward share. A vector holds a block of channels, and a tile holds one such
-// vector for each step of a chunk.
+// What the selective scan's forward and backward share. A SIMD vector holds a block of channels,
+// and a tile holds one such vector for each step of a chunk.
 #pragma once
 
 #include <memory>
@@ -139,8 +139,9 @@ struct ScanWorker {
     }
   }
 
-  // Calls body(chunk, block) for every tile and then finish(chunk). The body should spend the turns
-  // of the prefetcher, which also covers the checkpoints and `others`, each a [b, d, L] or None.
+  // Calls body(chunk, block) for every tile and then finish(chunk). The body should call
+  // `prefetcher.fetch` as it goes. That loads the next tile of the inputs, of the checkpoints and
+  // of `others`, each a [b, d, L] or None.
   template <class Body, class Finish>
   void for_each_tile(Interval positions, bool last_first, const View& checkpoints,
                      std::initializer_list<const View*> others, Body body, Finish finish) {
@@ -206,8 +207,8 @@ struct ScanWorker {
     return room;
   }
 
-  // A step from null needs no decay, which is a large share of a short sequence's work. But the
-  // decay is what carries a NaN in A to the output.
+  // A null state is zero, so its first step can skip the decay, which is much of a short sequence's
+  // work. But if A has a NaN, the decay must be computed to pass it on to the output.
   const V* first_state(const Run& run, const Block& block, V* room) const {
     if (inputs.initial_state || !block.has_nan)
       return load_state(inputs.initial_state, run, block, room);

@@ -1,5 +1,5 @@
-// The steps of all sequences of a [b, d, L] tensor, end to end, in the order of the scan. Kernels
-// walk it a chunk at a time, so they need not know of rows, packing or direction.
+// Lays the time steps of all sequences of a [b, d, L] tensor end to end, in scan order. Kernels
+// read a chunk of steps at a time, so they need not handle rows, `cu_seqlens` or `reverse`.
 #pragma once
 
 #include <algorithm>

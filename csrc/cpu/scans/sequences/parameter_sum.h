@@ -1,3 +1,4 @@
+// Sums a parameter's gradient over all time steps, accurately and in a fixed order.
 #pragma once
 
 #include <vector>

@@ -1,11 +1,13 @@
+// Software prefetching for the scan's tiles.
 #pragma once
 
 #include "cpu/scans/sequences/packed_sequences.h"
 
 namespace hopgt {
 
-// A tile touches a line or two in each of many rows, which the processor cannot foresee. So the
-// lines of the next tile are listed, and the loops over this one ask for them, one a turn.
+// A tile touches a cache line or two in each of many rows, which the hardware cannot predict. So
+// this lists the lines of the next tile, and the loops over the current one prefetch one line per
+// iteration (a "turn").
 class Prefetcher {
  public:
   static constexpr unsigned kLines = 512;

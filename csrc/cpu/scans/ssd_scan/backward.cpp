@@ -1,8 +1,9 @@
-// The chunks go from last to first, and each head carries the gradient of its state.
+// The backward pass of Mamba-2's scan. The chunks go from last to first, and each head carries the
+// gradient of its state.
 //
-// A step's log_decay scales every path that passes over that step, so its gradient is the sum of
-// those paths. Summing them directly, and not as a difference of running sums, keeps it exact where
-// the decay is fast.
+// A path is the contribution of one step's input to a later output or state. A step's log_decay
+// scales every path that passes over it, so its gradient is the sum over those paths. Summing them
+// directly, and not as a difference of running sums, stays accurate where the decay is fast.
 #include "cpu/pages.h"
 #include "cpu/scans/ssd_scan/worker.h"
 

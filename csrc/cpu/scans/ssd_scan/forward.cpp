@@ -1,3 +1,4 @@
+// The forward pass of Mamba-2's scan: each chunk's output, and then the state after the chunk.
 #include "cpu/pages.h"
 #include "cpu/scans/ssd_scan/worker.h"
 

@@ -1,4 +1,4 @@
-// What forward and backward share: a task's place, and a chunk's inputs and decays.
+// What forward and backward of Mamba-2's scan share: tasks, and a chunk's inputs and decays.
 #pragma once
 
 #include <cmath>

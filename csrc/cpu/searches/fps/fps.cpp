@@ -1,5 +1,6 @@
-// Each box of a k-d tree knows its farthest point. A pick updates only the boxes that lie nearer to
-// it than that point does to the earlier picks.
+// Farthest point sampling on a k-d tree. Each box stores its point that is farthest from all picks
+// so far. A new pick skips every box that is at least that far from it, since nothing there can
+// change.
 #include "cpu/searches/fps/fps.h"
 
 #include "cpu/parallel.h"

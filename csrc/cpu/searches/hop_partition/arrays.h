@@ -1,3 +1,4 @@
+// Workspace arrays for the hop partition.
 #pragma once
 
 #include <cstdlib>

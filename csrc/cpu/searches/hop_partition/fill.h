@@ -1,4 +1,4 @@
-// Writes what the searches find into the sets.
+// Writes the nodes that a search finds into the result's lists and bitmaps.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,5 @@
-// The first hop of a target whose edges fit one vector. It needs no search, and no marks.
+// A shortcut for one hop: if a target's edges fit one SIMD vector, their sources are deduplicated
+// and sorted in registers.
 #pragma once
 
 #include "cpu/simd/select.h"

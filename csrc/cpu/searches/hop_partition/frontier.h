@@ -1,4 +1,5 @@
-// Reads a frontier, which has a word of targets per node, as a set of nodes per target.
+// Transposes a multi-source frontier, which has a bit per target for each node, into the nodes of
+// each target.
 #pragma once
 
 #include "cpu/searches/hop_partition/search.h"

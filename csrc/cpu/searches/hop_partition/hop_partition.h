@@ -1,4 +1,5 @@
-// The sets are counted and then filled, so that Python can allocate, or refuse, in between.
+// The hop partition, in two passes: count the sets, then fill them. In between, Python allocates
+// the result, or raises if it is too large.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Breadth-first search from one target, with a bit per node: a large graph's marks fit the cache.
+// The route "alone": breadth-first search from one target. It marks visited nodes with one bit
+// each, so that even a large graph's marks fit the cache.
 #pragma once
 
 #include <algorithm>

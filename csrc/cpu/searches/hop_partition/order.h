@@ -1,3 +1,4 @@
+// Orders the targets so that those which are searched together are close in the graph.
 #pragma once
 
 #include <vector>

@@ -1,3 +1,4 @@
+// Finds the edge type of each member of hop 1.
 #include <algorithm>
 #include <limits>
 #include <numeric>

@@ -1,4 +1,4 @@
-// Keeps the `keep` nodes with the lowest random bits, in O(keep) space.
+// The uniform sample of `max_per_hop`: the `keep` nodes with the lowest hashes, in O(keep) space.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Multi-source breadth-first search, with a bit per target (Then et al., VLDB 2014).
+// The route "together": multi-source breadth-first search, with a bit per target (Then et al., VLDB
+// 2014).
 #pragma once
 
 #include <algorithm>

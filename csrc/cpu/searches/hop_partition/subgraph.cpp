@@ -7,7 +7,7 @@ namespace {
 
 using simd::Ints, simd::kInts;
 
-constexpr int kMostHops = 256;      // Each passes over all edges so far, whether they are needed.
+constexpr int kMostHops = 256;      // Each hop passes over all edges so far, needed or not.
 constexpr int kMostEdges = 65'000;  // So that places fit 16 bits.
 
 }  // namespace

@@ -1,5 +1,5 @@
-// All that 64 neighbouring targets reach, renumbered as a small graph of its own. A hop is then one
-// pass over a list of edges, with a word of targets per node and no branch.
+// The route "subgraphs": everything that 64 nearby targets reach is renumbered as a small graph. A
+// hop is then one branch-free pass over its edges, with a bit per target for each node.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-// Groups of nearby rows, so that a search can skip those that are too far from a query.
+// Clusters the points into cells, so that a query can skip the cells that are too far away.
 #pragma once
 
 #include "cpu/searches/knn/routes.h"

@@ -1,6 +1,6 @@
-// The route for small graphs: each lane has a query, and keeps its k + 1 best estimates in order by
-// minima and maxima alone. Only a query whose estimates lie within the margin needs exact
-// distances.
+// The route for small graphs. Each SIMD lane holds one query, and keeps its k + 1 best estimates
+// sorted with min and max instructions. A query needs exact distances only if two of those are
+// within the margin of each other.
 #include <atomic>
 
 #include "cpu/parallel.h"

@@ -1,4 +1,4 @@
-// The route for few queries: threads share the points, and read each one once.
+// The route for few queries: threads split the points, and read each point once.
 #include <atomic>
 
 #include "cpu/parallel.h"

@@ -1,4 +1,5 @@
-// The route for dense features: blocks of estimates, from which each query keeps a shortlist.
+// The filter, the default route for dense features. It estimates distances in int16, a block of
+// points at a time, and each query keeps a shortlist of the points that could be its neighbours.
 #include <mutex>
 
 #include "cpu/parallel.h"

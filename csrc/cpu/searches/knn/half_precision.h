@@ -1,4 +1,4 @@
-// Features of a half type, read as the float32 that they stand for.
+// Reads float16 and bfloat16 features as float32.
 #pragma once
 
 #include "cpu/searches/knn/types.h"

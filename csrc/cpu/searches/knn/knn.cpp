@@ -1,3 +1,4 @@
+// Picks a route for each graph of a batch, and divides the graphs among the threads.
 #include "cpu/searches/knn/knn.h"
 
 #include <atomic>

@@ -1,3 +1,4 @@
+// Packs the neighbour lists of a radius search into an edge list.
 #include <algorithm>
 
 #include "cpu/pages.h"

@@ -1,4 +1,5 @@
-// Estimates in float32: Σ(x − y)² or the cosine distance, for a vector of rows at once.
+// float32 estimates of Σ(x − y)² or of the cosine distance. A panel is some rows, transposed so
+// that each SIMD lane holds one.
 #pragma once
 
 #include "cpu/searches/knn/exact.h"

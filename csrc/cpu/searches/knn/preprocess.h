@@ -1,4 +1,5 @@
-// Quick looks at a graph that keep the filter sharp. They change the time taken, never the result.
+// Cheap preparation for the filter: a centre for the points, and dropping duplicates. It changes
+// the time taken, never the result.
 #pragma once
 
 #include <numeric>

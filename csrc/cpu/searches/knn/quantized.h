@@ -1,4 +1,4 @@
-// Rows rounded to int16, whose products are exact and twice as fast as those of float32.
+// Rows rounded to int16, whose dot products are exact and twice as fast as those of float32.
 #pragma once
 
 #include "cpu/searches/knn/shortlists.h"

@@ -1,5 +1,6 @@
-// The cosines of a sparse query with all points, in int16. A common word's postings are a dense
-// column, which adds a whole vector of points at once.
+// int16 estimates of a sparse query's cosine with all points. A word is a feature, and its postings
+// are the points where it is non-zero. A common word's postings are stored as a dense column, so
+// that a whole SIMD vector of points is added at once.
 #pragma once
 
 #include "cpu/searches/knn/sparse_rows.h"

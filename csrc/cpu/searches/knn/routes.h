@@ -1,4 +1,5 @@
-// The ways to search. They give the same result, and knn.cpp picks the fastest.
+// The routes (algorithms) of the neighbour search. All give the same result, and knn.cpp picks one.
+// docs/knn.md says when each runs.
 #pragma once
 
 #include "cpu/searches/knn/exact.h"
@@ -11,9 +12,8 @@ using Team = std::span<Nearest>;
 // Integer tiles as a filter, and exact distances for what passes.
 void search_filtered(const Graph& graph, Team team);
 
-// Two filters on the features as they are, which spare the rounding to integers. Each gives false,
-// having perhaps written some queries, where the features leave the range that its margin holds
-// for.
+// Two routes that estimate in float32, which saves rounding the rows to integers. Each returns
+// false, perhaps after writing some queries, if the features are outside the range of its margin.
 bool suits_few_points(const Problem& problem, Segment segment, int64_t k);
 bool search_few_points(const Graph& graph, Team team);
 // It needs no `magnitude`, and gives false for features that are not finite.

@@ -1,5 +1,5 @@
-// The estimates of panels.h, summed along the rows. That spares transposing the points, which costs
-// more than the sums of a few queries. It takes every dtype.
+// The same estimates as panels.h, but summed along the rows, in any dtype. For a few queries, that
+// is cheaper than transposing the points.
 #pragma once
 
 #include "cpu/searches/knn/half_precision.h"

@@ -1,3 +1,4 @@
+// A parallel loop over the contiguous runs of a matrix.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// For each query, the points that its filter has not ruled out.
+// For each query, the points whose estimated distances have not ruled them out.
 #pragma once
 
 #include "cpu/searches/knn/exact.h"

@@ -1,5 +1,6 @@
-// The route for bags of words. An inverted index gives a query's dot products with the points that
-// share a feature with it. Among the others, those of the smallest norms are the nearest.
+// The route for sparse features, such as bags of words. An inverted index gives a query's dot
+// products with the points that share a feature with it. Among the other points, those with the
+// smallest norms are the nearest.
 #include <numeric>
 #include <optional>
 
@@ -171,7 +172,8 @@ class InvertedIndex {
       if (point >= segment.x_end || skips(query, point)) return;
       double lower = bound(double{lengths_[point]}, sum, 1.0),
              upper = bound(double{lengths_[point]}, sum, -1.0);
-      // Counts tie in thousands. On their grid the bounds meet, and the index decides.
+      // Word counts give thousands of ties. All distances are then multiples of `step_`, so
+      // rounding to those makes the bounds meet, and the index decides.
       if (step_ > 0)
         lower = std::ceil(lower / step_) * step_, upper = std::floor(upper / step_) * step_;
       if (nearest.bound() < Neighbor{lower, point}) return;

@@ -1,5 +1,6 @@
-// A k-d tree whose nodes have eight children, tested at once. A box's distance is rounded in the
-// same steps as a point's, and rounding keeps order, so it never exceeds that of a point inside.
+// A k-d tree whose nodes have eight children, which are tested at once with SIMD. The distance to a
+// box is computed with the same roundings as that to a point, so it never exceeds the distance to a
+// point inside. That keeps pruning exact.
 #pragma once
 
 #include <array>

@@ -1,5 +1,5 @@
-// The route for points near few dimensions. The cosine distance is half the squared one between
-// unit vectors, up to rounding: there the tree only picks the points to measure.
+// The route for low-dimensional points: a search of the k-d tree. For the cosine distance the tree
+// holds unit vectors, and only picks the points that then get exact distances.
 #include "cpu/parallel.h"
 #include "cpu/searches/knn/preprocess.h"
 #include "cpu/searches/knn/routes.h"
@@ -163,8 +163,8 @@ bool try_search_tree(const Graph& graph, Team team) {
   constexpr int64_t kQueries = 128;
   const int64_t width = graph.problem.width;
   if (width > kWidestInTree) return false;
-  // So many points are dense enough whatever they are. Otherwise only a tree can tell, and enough
-  // queries must make that trial cheap beside the filter.
+  // With this many points a tree always prunes well. With fewer, only a trial can tell, and there
+  // must be enough queries to pay for it.
   const bool is_sure = suits_tree_at_any_size(graph) ||
                        (graph.points >= int64_t{256} << width && graph.queries >= 512);
   if (!is_sure && (graph.queries < 8192 || graph.points < 4096)) return false;

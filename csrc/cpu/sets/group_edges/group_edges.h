@@ -1,3 +1,4 @@
+// Sorts edges by destination, into CSR form.
 #pragma once
 
 #include "sets.h"

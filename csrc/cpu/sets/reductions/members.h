@@ -1,4 +1,4 @@
-// What the reductions without a score share: a tile's rows of v, and its edges' weights.
+// What sum.cpp and extremum.cpp share: a loop over a tile's rows of v and their edges' weights.
 #pragma once
 
 #include "cpu/sets/traversal/backward.h"

@@ -1,3 +1,4 @@
+// Attention's backward pass over a block: 64 consecutive nodes and the sets that contain them.
 #pragma once
 
 #include "cpu/sets/softmax/block_scores.h"

@@ -1,5 +1,5 @@
-// Edge embeddings that are a product, e = edge_attr [E, F] · edge_emb [F, H, D]. They are made for
-// a group at a time, and never stored.
+// Edge embeddings that are a product, e = edge_attr [E, F] · edge_emb [F, H, D]. They are computed
+// for four pairs at a time, and never stored.
 #pragma once
 
 #include "cpu/sets/traversal/groups.h"

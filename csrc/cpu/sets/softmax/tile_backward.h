@@ -1,3 +1,4 @@
+// Attention's backward pass over a tile, which is a list of pairs.
 #pragma once
 
 #include "cpu/sets/softmax/tile_scores.h"

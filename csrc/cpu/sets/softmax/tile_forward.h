@@ -1,3 +1,4 @@
+// Attention's forward pass over a tile, which is a list of pairs.
 #pragma once
 
 #include "cpu/sets/softmax/state.h"

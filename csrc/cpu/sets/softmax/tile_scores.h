@@ -1,5 +1,5 @@
-// What a tile's forward and backward share. Both run the same compiled code, and so see the same
-// bits.
+// The scores of a tile. Forward and backward run this same compiled code, so backward recomputes
+// exactly the scores that forward had.
 #pragma once
 
 #include "cpu/sets/softmax/edge_features.h"

@@ -9,7 +9,7 @@
 namespace hopgt {
 namespace {
 
-// One head of one sequence at a time. Backward finds the weights anew, so nothing is stored.
+// One head of one sequence at a time. Backward recomputes the weights, so nothing is stored.
 template <class Real>
 class Head {
   using V = simd::Vec<Real>;

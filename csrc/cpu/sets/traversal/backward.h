@@ -1,5 +1,6 @@
-// The backward pass. Where parts own rows and have no copies of dk and dv, they pass the columns
-// round: in each of as many rounds as parts, each takes the columns of another owner.
+// The backward pass over all sets. If threads split the sets and have no copies of dk and dv, each
+// owns stripes of the nodes. The stripes rotate, one round per thread, so no two threads write one
+// gradient row.
 #pragma once
 
 #include "cpu/sets/traversal/forward.h"

@@ -1,4 +1,4 @@
-// The arithmetic of blocks. Their full rows make dense products that stay in registers.
+// The arithmetic of a block's full rows, as dense matrix products that stay in registers.
 #pragma once
 
 #include <algorithm>

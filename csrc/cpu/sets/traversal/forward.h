@@ -1,4 +1,5 @@
-// The forward pass. A `Policy` names its kernels and the rows that may join blocks.
+// The forward pass over all sets. A `Policy` supplies the kernels for tiles and for blocks, and
+// says which rows may use blocks.
 #pragma once
 
 #include <optional>

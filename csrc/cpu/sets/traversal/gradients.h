@@ -1,4 +1,4 @@
-// Where one part of the plan adds its gradients.
+// The buffers to which one part (a thread's share of the pairs) adds its gradients.
 #pragma once
 
 #include <memory>

@@ -1,5 +1,5 @@
-// The arithmetic of a tile takes a group of four pairs at a time, through all heads. The lanes of a
-// vector are the channels of one pair, and what a group has per head is a vector of four.
+// The arithmetic of a tile, which takes a group of four pairs at a time through all heads. A SIMD
+// vector holds the channels of one pair. A group's scores for one head are a vector of four.
 #pragma once
 
 #include <array>

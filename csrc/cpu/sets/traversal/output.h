@@ -1,4 +1,4 @@
-// Where one part of the plan keeps the running states of its sets.
+// The running results of the sets of one part (a thread's share of the pairs).
 #pragma once
 
 #include <algorithm>

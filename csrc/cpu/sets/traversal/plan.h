@@ -1,4 +1,5 @@
-// How the pairs of one call are divided among threads.
+// How the pairs of one call are divided into parts, one for each thread. Rows are the targets, and
+// columns are the member nodes.
 #pragma once
 
 #include <utility>
@@ -23,7 +24,7 @@ struct Plan {
 
   // What a part owns. For the rest it adds to a copy, or waits for its turn.
   enum class Split {
-    kRows,           // In backward, the parts pass the columns round.
+    kRows,           // In backward, the parts take turns with each stripe of columns.
     kRowsAndCopies,  // Each part but the first has copies of dk and dv.
     kColumns,        // Each part but the first has copies of z and dq.
   };
@@ -47,7 +48,7 @@ struct Plan {
     return static_cast<int>(uint64_t{stripe * 0x9E3779B1u} * parts() >> 32);
   }
 
-  // Whose columns a part takes, unless they are passed round.
+  // The owner of the columns that a part takes, except in backward with kRows, where it rotates.
   int fixed_owner(int part) const { return split == Split::kColumns ? part : kAnyOwner; }
 
   int64_t num_nodes, sets_per_row, direct_set;

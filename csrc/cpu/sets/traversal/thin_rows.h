@@ -1,5 +1,5 @@
-// The products of a block's thin rows, which visit their members only. The lanes of a vector are
-// the channels of one pair, and what belongs to the row stays in registers.
+// The arithmetic of a block's thin rows, which visit only their members. A SIMD vector holds the
+// channels of one pair, and the row's own values stay in registers.
 #pragma once
 
 #include <bit>

@@ -18,8 +18,9 @@ constexpr int kBitmapBatch = Block::kMostRows;  // Sets that share one sweep ove
 constexpr int kMinFullRows = 8, kMinFullSurplus = 48;
 constexpr int kMinBlockSurplus = 128;  // Pairs beyond two a row, to repay the passes over columns.
 
-// Of 64 columns: where a full row takes the same time as a thin one. A thin row gains with the
-// channels that it has in each pass over its members, and a ragged width takes several passes.
+// The number of members, out of 64, at which a full row costs the same as a thin one. It rises with
+// the channels that a thin row handles per pass; a width that is no whole vector takes several
+// passes.
 int min_full_members(const SetInputs& inputs) {
   constexpr int kLanes = simd::kLanes<float>;
   const int passes =

@@ -1,5 +1,5 @@
-// Turns lists and bitmaps into what the arithmetic reads: tiles, which list their pairs, and
-// blocks, where many sets share the same few nodes.
+// Turns the sets' lists and bitmaps into the two units of work. A tile is a list of pairs. A block
+// is 64 consecutive nodes, with the many sets that contain them.
 #pragma once
 
 #include <functional>
