@@ -103,27 +103,43 @@ class Mamba(StateSpaceBlock):
         x, z = projected.chunk(2, dim=2)
         x, conv_state = self._convolve(x, states, **order)
         step, B, C = project(self.x_proj, x).split([self.dt_rank, self.d_state, self.d_state], 2)
-        if is_plain_linear(self.dt_proj):  # The scan adds the bias, in at least float32.
-            delta, bias = linear(step, self.dt_proj.weight), self.dt_proj.bias
-        else:
-            delta, bias = self.dt_proj(step), None
-        A = -self.A_log.to(accumulation_dtype(x.dtype)).exp()
-        # The scan takes channels that are adjacent as they are, so nothing is ever transposed.
-        inputs = x.mT, delta.mT, A, B.mT, C.mT, self.D, z.mT, bias, True
-        if states is None:
-            return selective_scan(*inputs, **order).mT, ()
-        y, state = selective_scan(*inputs, True, initial_state=first_state(states[1], x), **order)
-        return y.mT, (conv_state, state)
+        state = None if states is None else first_state(states[1], x)
+        y, state = scan_mamba(self, x, z, step, B, C, state, states is not None, **order)
+        return y, (conv_state, state)
 
     def _decode(self, projected: Tensor, states: States) -> tuple[Tensor, Any] | None:
         return decode_mamba(self, projected, states)
 
 
-def decode_mamba(block: Any, projected: Tensor, states: States) -> tuple[Tensor, Any] | None:
-    """One token in one fused call, for any block with the submodules and parameters of `Mamba`.
+# The next two functions take any block with the submodules and parameters of `Mamba`.
 
-    Returns None if a submodule cannot be fused.
-    """
+
+def scan_mamba(
+    block: Any,
+    x: Tensor,
+    z: Tensor,
+    step: Tensor,
+    B: Tensor,
+    C: Tensor,
+    state: Tensor | None,
+    keep_state: bool,
+    **order: Any,
+) -> tuple[Tensor, Any]:
+    """Applies `dt_proj` to `step` and scans. Returns [b, L, channels] and any last state."""
+    if is_plain_linear(block.dt_proj):  # The scan adds the bias, in at least float32.
+        delta, bias = linear(step, block.dt_proj.weight), block.dt_proj.bias
+    else:
+        delta, bias = block.dt_proj(step), None
+    A = -block.A_log.to(accumulation_dtype(x.dtype)).exp()
+    # The scan takes any strides, so these transposes copy nothing.
+    inputs = x.mT, delta.mT, A, B.mT, C.mT, block.D, z.mT, bias, True
+    result = selective_scan(*inputs, keep_state, initial_state=state, **order)
+    y, state = result if keep_state else (result, None)
+    return y.mT, state
+
+
+def decode_mamba(block: Any, projected: Tensor, states: States) -> tuple[Tensor, Any] | None:
+    """One token in one fused call, or None if a submodule cannot be fused."""
     conv, x_proj, dt_proj = block.conv1d, block.x_proj, block.dt_proj
     if not (is_plain_linear(x_proj) and is_plain_linear(dt_proj)) or x_proj.bias is not None:
         return None

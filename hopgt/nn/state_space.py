@@ -134,7 +134,7 @@ class StateSpaceBlock(nn.Module):
             window = torch.cat([before, x], dim=1)
             return self._convolve_rows(window)[:, width:], window[:, -width:].mT
         # Each sequence's cached tokens go in front of it.
-        places = _spread(cu_seqlens, x.size(1), width) + width
+        places = _spread(type(self).__name__, cu_seqlens, x.size(1), width) + width
         shifts = width * torch.arange(len(cu_seqlens), device=x.device)
         fronts = (cu_seqlens + shifts)[:, None] + torch.arange(width, device=x.device)
         window = x.new_empty((1, x.size(1) + width * len(before), x.size(2)))
@@ -146,7 +146,7 @@ class StateSpaceBlock(nn.Module):
     def _convolve_rows(self, x: Tensor, **order: Any) -> Tensor:
         if is_plain(self.conv1d, nn.Conv1d):
             return causal_conv(x.mT, self.conv1d.weight.squeeze(1), self.conv1d.bias, **order).mT
-        return F.silu(_call_convolution(self.conv1d, self.d_conv, x.mT, **order)).mT
+        return F.silu(_call_convolution(self, x.mT, **order)).mT
 
 
 def is_decoding(projected: Tensor, conv: nn.Module) -> bool:
@@ -192,22 +192,23 @@ def _unpadded(
     return places, torch.searchsorted(places, bounds.long())
 
 
-def _spread(cu_seqlens: Tensor, length: int, gap: int) -> Tensor:
+def _spread(block_name: str, cu_seqlens: Tensor, length: int, gap: int) -> Tensor:
     """Each token's position once `gap` empty positions follow each sequence."""
-    offsets = checked_offsets("Mamba", cu_seqlens, length)
+    offsets = checked_offsets(block_name, cu_seqlens, length)
     assert offsets is not None
     time = torch.arange(length, device=offsets.device)
     return time + gap * (torch.searchsorted(offsets, time, right=True) - 1)
 
 
 def _call_convolution(
-    conv: nn.Module, width: int, x: Tensor, cu_seqlens: Tensor | None = None, reverse: bool = False
+    block: StateSpaceBlock, x: Tensor, cu_seqlens: Tensor | None = None, reverse: bool = False
 ) -> Tensor:
-    """Calls a convolution that pads by `width − 1`, on each sequence of `x` [b, d, L]."""
+    """Calls `conv1d`, which pads by `d_conv − 1`, on each sequence of `x` [b, d, L]."""
+    name, conv, width = type(block).__name__, block.conv1d, block.d_conv
     length, places = x.shape[2], None
     if cu_seqlens is not None:  # Zeros between the sequences keep them apart.
-        gaps = count_sequences(Checks("Mamba"), cu_seqlens, x.shape[0]) * (width - 1)
-        places = _spread(cu_seqlens, length, width - 1)
+        gaps = count_sequences(Checks(name), cu_seqlens, x.shape[0]) * (width - 1)
+        places = _spread(name, cu_seqlens, length, width - 1)
         x = x.new_zeros(*x.shape[:2], length + gaps).index_copy(2, places, x)
     y = conv(x.flip(2) if reverse else x)[..., : x.shape[2]] if length else x
     y = y.flip(2) if reverse else y

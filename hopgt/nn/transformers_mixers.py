@@ -14,14 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
-from hopgt.checks import accumulation_dtype
-from hopgt.nn.mamba import decode_mamba
+from hopgt.nn.mamba import decode_mamba, scan_mamba
 from hopgt.nn.mamba2 import decode_mamba2, scan_mamba2
 from hopgt.nn.state_space import States, first_state, is_decoding
 from hopgt.nn.submodules import is_plain, is_plain_linear, project
-from hopgt.ops.linear import linear
 from hopgt.ops.scans.causal_conv import causal_conv
-from hopgt.ops.scans.selective_scan import selective_scan
 
 OLDEST, NEXT_MAJOR = "5.27", "6"
 
@@ -106,16 +103,10 @@ class MambaMixer(Mixer):
         )
         if has_norms:
             step, B, C = self.dt_layernorm(step), self.b_layernorm(B), self.c_layernorm(C)
-        A, delta = (
-            -self.A_log.to(accumulation_dtype(x.dtype)).exp(),
-            linear(step, self.dt_proj.weight),
-        )
-        inputs = x.mT, delta.mT, A, B.mT, C.mT, self.D, z.mT, self.dt_proj.bias, True
-        if cache is None:
-            return selective_scan(*inputs).mT
-        y, state = selective_scan(*inputs, True, initial_state=state)
-        cache.update_recurrent_state(state, self.layer_idx)
-        return y.mT
+        y, state = scan_mamba(self, x, z, step, B, C, state, cache is not None)
+        if cache is not None:
+            cache.update_recurrent_state(state, self.layer_idx)
+        return y
 
 
 class Mamba2Mixer(Mixer):
