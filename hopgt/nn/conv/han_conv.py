@@ -12,7 +12,7 @@ from hopgt.nn.conv.drop_in import drop_in
 from hopgt.nn.conv.gat_conv import values_and_scores
 from hopgt.nn.submodules import is_plain_linear
 from hopgt.ops import gat_attention
-from hopgt.ops.sets.semantic_attention import semantic_attention
+from hopgt.ops.sets.semantic_attention import mix_relations, semantic_attention
 
 
 @drop_in({"x": "PairTensor", "alpha": "PairTensor"})
@@ -84,9 +84,7 @@ class HANConv(pyg.HANConv):
         if not outs[0].numel():
             return outs[0].to(dtype), None
         if not is_plain_linear(self.k_lin):
-            stack = torch.stack(outs).relu_().to(dtype)
-            weights = (self.q * self.k_lin(stack).tanh().mean(1)).sum(1).softmax(0)
-            return (stack * weights[:, None, None]).sum(0), weights
+            return mix_relations(torch.stack(outs).relu_().to(dtype), self.k_lin, self.q)
         if len(outs) == 1 and has_choice:  # Another type gives the parameters their gradients.
             return outs[0].relu_().to(dtype, copy=True), outs[0].new_ones(1, dtype=dtype)
         stack = torch.stack(outs).relu_().to(dtype)

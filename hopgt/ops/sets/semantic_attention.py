@@ -1,7 +1,7 @@
 """HAN's attention over relations, computed a few rows at a time so that they stay in the cache."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,11 +53,16 @@ class _Arguments(NamedTuple):
             yield relation, rows, self.product(h, *layer, scratch[: len(h)]).sigmoid_()
 
 
+def mix_relations(
+    h: Tensor, to_keys: Callable[[Tensor], Tensor], q: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`semantic_attention` in plain PyTorch, with any function in place of the linear layer."""
+    weights = (q * to_keys(h).tanh().mean(1)).sum(1).softmax(0)
+    return (h * weights[:, None, None]).sum(0), weights
+
+
 def _reference(a: _Arguments) -> Tensors:
-    weights = (
-        (a.q * torch.nn.functional.linear(a.h, a.weight, a.bias).tanh().mean(1)).sum(1).softmax(0)
-    )
-    return (a.h * weights[:, None, None]).sum(0), weights
+    return mix_relations(a.h, lambda h: torch.nn.functional.linear(h, a.weight, a.bias), a.q)
 
 
 def _new_outputs(a: _Arguments, training: bool) -> Tensors:
