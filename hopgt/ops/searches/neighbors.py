@@ -101,7 +101,7 @@ class Search:
         # The inverted index, for sparse features, exists on the CPU only.
         if features.x.columns is None and gpu.runs_on(device):
             return knn_cuda.search(problem, features, plan, self.cosine, self.is_self)
-        on_cpu = problem if device.type == "cpu" else _on_cpu(problem)
+        on_cpu: Any = problem if device.type == "cpu" else _on_cpu(problem)
         if not _native.cpu.knn(on_cpu, torch.get_num_threads()):
             self.measure()
         for output, result in zip(outputs, on_cpu[len(inputs) :], strict=True):
