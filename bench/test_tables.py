@@ -1,14 +1,17 @@
 """Reading tables, and generating a graph. No peer: these guard against a slow step."""
 
+import shutil
 from dataclasses import dataclass
 
 import pyarrow.csv
 import pyarrow.parquet
+import pytest
 
 from bench import cases
 from bench.cases import sweep
 from hopgt.data import generate_graph, read_tables, write_tables
-from tests.support import real_graph
+from tests.support import nycflights13, real_graph
+from tests.tables import FLIGHTS_TOML
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,15 @@ def test_generate(case, measure):
 def test_read_dblp(measure):
     folder = real_graph("dblp")
     assert measure(lambda: read_tables(folder)).num_edges == 239_566
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@sweep("tables", {"read nycflights13 as it comes": Case()})
+def test_read_flights(measure, tmp_path):
+    shutil.copytree(nycflights13(), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "graph.toml").write_text(FLIGHTS_TOML)
+    data = measure(lambda: read_tables(tmp_path))
+    assert (data["flight"].num_nodes, data.num_edges) == (336_776, 2_689_184)
 
 
 @sweep("tables", READ_CASES)

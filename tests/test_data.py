@@ -15,6 +15,7 @@ from torch_geometric.utils import scatter
 
 from hopgt.data import generate_graph, load_graph, read_tables, write_tables
 from tests.support import ROOT, real_graph
+from tests.tables import write
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,23 @@ def test_written_tables_read_back(tmp_path, multi_label):
     write_tables(data, tmp_path)
     assert_same_graph(load_graph(tmp_path), data)
     with pytest.raises(FileExistsError, match="is not empty"):
+        write_tables(data, tmp_path)
+
+
+def test_written_columns_of_every_kind_read_back(tmp_path):
+    files = {
+        "nodes/n.csv": "id,label,f,day,zip,c\n=1+1,0.5,1,2024-01-31 10:00:01,01581,=A1\nb,,,,,NA\n",
+        "edges/n__to__n.csv": "src,dst,w,c\n=1+1,b,2,web\nb,b,,\n",
+    }
+    data = read_tables(write(tmp_path / "a", files))
+    write_tables(data, tmp_path / "b")
+    assert_same_graph(read_tables(tmp_path / "b"), data)
+
+
+def test_a_feature_is_not_written_over_the_ids(tmp_path):
+    data = generate_graph(100, 0)
+    data["term"].feature_names[0] = "id"
+    with pytest.raises(ValueError, match="a feature cannot be named 'id'"):
         write_tables(data, tmp_path)
 
 

@@ -1,13 +1,14 @@
 """Tables as people save them give the clean file's graph, or a message that names the cause."""
 
+import copy
 import csv
 import io
 import math
+import pickle
 import re
 import unicodedata
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 from hopgt.data import read_tables
 from tests.support import real_graph
+from tests.tables import read_nodes, write
 
 NODES = """id,label,split,age,score
 007,café,train,31,0.5
@@ -25,22 +27,6 @@ null,,,61,0.125
 """
 EDGES = "src,dst\n007,NA\nZoë,7\n7,null\n"
 EDGE_FILE = "edges/user__knows__user.csv"
-
-
-def write(folder, files):
-    for name in ("nodes", "edges"):
-        (folder / name).mkdir(exist_ok=True)
-    for name, content in files.items():
-        if isinstance(content, dict):
-            pq.write_table(pa.table(content), folder / name)
-        else:
-            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
-
-
-def read_nodes(folder, content, **options):
-    name = "nodes/user.parquet" if isinstance(content, dict) else "nodes/user.csv"
-    return read_tables(write(folder, {name: content}), **options)["user"]
 
 
 def each_line(change):
@@ -69,6 +55,9 @@ VARIANTS = {
     "empty rows": lambda text: "\n" + text.replace("\n", "\n\n"),
     "rows of spaces and separators": lambda text: text.replace("\n", "\n  \n,\n,,,,\n"),
     "trailing separator": each_line(lambda line: line + ","),
+    "pandas' index": lambda text: "".join(
+        f"{row if row else ''},{line}" for row, line in enumerate(text.splitlines(True))
+    ),
     "title": lambda text: "Users by id\n\n" + text,
     "title of two lines": lambda text: '"Users,\r\nall of them",,,,\r\n' + text,
     "Excel": lambda text: "\ufeffsep=;\r\n" + text.replace(",", ";").replace("\n", "\r\n"),
@@ -116,15 +105,14 @@ BAD_NODES = [
     ('"A\ntitle"\nid,a\nx,1\n,2\n', "row 4: the id is empty"),
     ("Title\nid,a\nx,1\n\ny,2,3\n", "row 5: expected 2 cells as in the header, found 3"),
     ("id,a,b\nx,1,2\ny,2\n", "row 3: expected 3 cells as in the header, found 2"),
-    ("id,a\nx,1\ny,\n", "row 3: the feature 'a' has no value"),
-    ("id,a\nx,1\ny,nan\n", "row 3: the feature 'a' is 'nan'"),
     ("id,a\nx,1e40\n", "row 2: the feature 'a' is '1e40'"),
-    ("id,name\nx,Ann\n", "row 2: the feature 'name' is 'Ann'"),
     ('id,a\nx,5\ny,"1,234"\n', "row 3: '1,234' in column 'a' may have a thousands separator"),
     ("id;a\nx;5\ny;1.234\n", "row 3: '1.234' in column 'a' may have a thousands separator"),
     ("id\ta\tb\nx\t1.5\t2,5\n", "row 2: '2,5' in column 'b' has a decimal comma, but"),
-    ("id;a\nx;1.234,5\n", "row 2: the feature 'a' is '1.234,5'"),
-    ('id,label\nx,"cat\ny,dog\nz,cat\n', "row 2: the label holds a line break"),
+    ('id,label\nx,"cat\ny,dog\nz,cat\n', "row 2: a cell runs into the next rows"),
+    ('id,a\nx,"cat\ny,dog\nz,"cat"\nw,dog\n', "row 2: a cell runs into the next rows"),
+    ('id,a,b\nx,1,2\ny,"cat,2\nz,3,4\n', "row 3: a cell runs into the next rows"),
+    ('id,label\nx,"cat\ny,dog"\n', "row 2: the label holds a line break"),
     ("id,label\nx,cat\ny,Cat\n", "row 3: the label 'Cat' may be a spelling of 'cat'"),
     ("id,label\nx,1\ny,1.0\n", "row 3: the label '1.0' may be a spelling of '1'"),
     ("id,label\nx,a\ny,b\nz,a;b\n", "row 4: the label 'a;b' may be several labels"),
@@ -135,20 +123,17 @@ BAD_NODES = [
     ("```csv\nid\nx\n```\n", "row 4: '```' is a Markdown fence"),
     ("id,label\nx,a\nid,label\ny,b\n", "row 3: the header is repeated"),
     ("ID,0,1\nx,5,6\nID,0,1\ny,7,8\n", "row 3: the header is repeated"),
-    (",id,a\n0,x,1\n", "column 1 has values but no name"),
+    (",id,a\nann,x,1\n", "column 1 has values but no name"),
     ("id,a,a\nx,1,2\n", "two columns are named 'a'"),
     ("id,label,Label\nx,1,2\n", "two columns are named 'label'"),
-    ("name,a\nx,1\n", "expected a header with id, found 'name,a'"),
+    ("name,a\nx,1\n", "the header has no column 'id', only ['name', 'a']"),
     ("", "found an empty file"),
     ("id\nx\nZoë\n".encode("cp1252"), "row 3: the text is not UTF-8"),
     (("id\n" + "x\n" * 9999 + "Zoë\n").encode("cp1252"), "row 10001: the text is not UTF-8"),
     ("id\nx\n".encode("utf-16"), "row 1: the text is not UTF-8"),
-    ({"name": [1]}, "expected a header with id"),
+    ({"name": [1]}, "the header has no column 'id'"),
     ({"id": [1, None]}, "row 2: the id is empty"),
     ({"id": [[1]]}, "expected text or integers in column 'id'"),
-    ({"id": [1, 2], "a": [1, None]}, "row 2: the feature 'a' has no value"),
-    ({"id": [1], "a": ["02134"]}, "expected numbers in column 'a', found string"),
-    ({"id": [1], "a": [[1.0]]}, "expected numbers in column 'a'"),
     ({"id": [1, 2], "x": [[1, 2], [1]]}, "row 2: x has 1 values, where other rows have 2"),
     ({"id": [1, 2], "x": [None, [1]]}, "row 1: x has 0 values"),
     ({"id": [1, 2], "x": [[1, 2], [1, None]]}, "row 2: x[1] is missing"),
@@ -169,8 +154,8 @@ def test_bad_node_table(tmp_path, content, message):
     [
         (EDGE_FILE, "src,dst\n007,NA\n\n07,NA\n", "row 4: src '07' is not an id of user"),
         (EDGE_FILE, "src,dst\n007,\n", "row 2: dst is empty"),
-        (EDGE_FILE, "007,NA\n", "expected a header with src and dst"),
-        (EDGE_FILE, 'src,dst,note\n7,7,"open\n7,NA,b\n', "row 2: the note holds a line break"),
+        (EDGE_FILE, "src,dest\n007,NA\n", "has no column 'dst', but has 'dest'"),
+        (EDGE_FILE, 'src,dst,note\n7,7,"open\n7,NA,b\n', "row 2: a cell runs into the next rows"),
         ("edges/user__a__user.parquet", {"src": [7, 7], "dst": [7, None]}, "row 2: dst is empty"),
         ("edges/user__a__user.parquet", {"src": [[7]], "dst": [7]}, "expected text or integers"),
         ("edges/user__a__user.parquet", "not Parquet", "cannot be read"),
@@ -181,7 +166,6 @@ def test_bad_node_table(tmp_path, content, message):
         ("nodes/user.tsv", NODES, "user.csv has the same name"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*only src and dst")
 def test_bad_file_beside_good_nodes(tmp_path, name, content, message):
     write(tmp_path, {"nodes/user.csv": NODES, EDGE_FILE: EDGES, name: content})
     with pytest.raises(ValueError, match=rf"^.*{re.escape(message)}.*\Z"):
@@ -196,9 +180,10 @@ def test_missing_folder(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({EDGE_FILE: "src,dst,weight\n7,7,2\n"}, r"only src and dst are used, not \['weight'\]"),
         ({"nodes/user.csv": NODES + "x,dog,,1,1\n"}, "row 7: the label is not used"),
-        ({"nodes/user.csv": NODES + "x,NA,val,1,1\n"}, "row 7: the label 'NA' is read as a class"),
+        ({"nodes/user.csv": NODES + "x,NA,val,1,1\n"}, "row 7: the label 'NA' is read as no label"),
+        ({"nodes/user.csv": NODES + "x,-1,val,1,1\n"}, "row 7: the label '-1' is read as a class"),
+        ({EDGE_FILE: ""}, "is empty, so the relation has no edges"),
     ],
 )
 def test_nothing_is_passed_over_in_silence(tmp_path, files, message):
@@ -338,3 +323,64 @@ def test_mask_columns_are_the_split_and_no_features(tmp_path, header, yes, no):
 def test_masks_that_give_no_one_split(tmp_path, header, rows, cause):
     with pytest.raises(ValueError, match=cause):
         read_tables(write(tmp_path, {"nodes/n.csv": MASKED.format(header, *rows)}))
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "NULL", "nan", "#N/A", "\\N"])
+def test_a_missing_label_is_no_class(tmp_path, gap):
+    user = read_nodes(tmp_path, f"id,label\na,3\nb,{gap}\nc,5\n")
+    assert (user.classes, user.y.tolist()) == (["3", "5"], [0, -1, 1])
+    user = read_nodes(tmp_path, f"id,label\na,0.1\nb,{gap}\nc,5\n")
+    assert "classes" not in user
+    assert user.y.nan_to_num(-1).tolist() == [0.1, -1, 5]
+
+
+def test_a_word_among_many_numeric_labels_is_reported(tmp_path):
+    rows = "".join(f"{i},{i}\n" for i in range(30))
+    with pytest.warns(UserWarning, match="row 32: the label 'late' is no number"):
+        assert read_nodes(tmp_path, f"id,label\n{rows}x,late\n").classes[-1] == "late"
+    with pytest.raises(ValueError, match="row 32: the label 'late' is not a finite number"):
+        read_nodes(tmp_path, f"id,label\n{rows}x,late\ny,0.5\n")
+
+
+def test_all_problems_are_named_at_once(tmp_path):
+    numbers = "".join(f"n{i},,,{i}\n" for i in range(10))
+    files = {
+        "nodes/a.csv": f"id,label,split,f\nx,cat,tset,1\nx,Cat,,oops\n,,,2\n{numbers}",
+        "nodes/b.csv": "id,f\ny,1,2\n",
+        "edges/a__to__a.csv": "src,dst\nu,x\nx,v\nx,1.2E+14\n",
+        "edges/a__to__b.csv": "src,dst\nx,y\n",
+        "edges/odd.csv": "src,dst\n",
+    }
+    with pytest.raises(ValueError, match="odd") as error:
+        read_tables(write(tmp_path, files))
+    starts = [
+        "edges/odd.csv: expected a name like",
+        "nodes/a.csv, row 4: the id is empty",
+        "nodes/a.csv, row 3: the id 'x' repeats that of row 2",
+        "nodes/a.csv, row 3: the feature 'f' is 'oops'",
+        "nodes/a.csv, row 3: the label 'Cat'",
+        "nodes/a.csv, row 2: the split is 'tset'",
+        "nodes/b.csv, row 2: expected 2 cells",
+        "edges/a__to__a.csv, row 2: src 'u' is not an id of a",
+        "edges/a__to__a.csv, row 3: dst 'v' is not an id of a",
+        "edges/a__to__a.csv, row 4: dst '1.2E+14' may have been rounded",
+    ]
+    for line, start in zip(str(error.value).splitlines(), starts, strict=True):
+        assert line.startswith(f"{tmp_path}/{start}")
+
+
+def test_many_problems_are_counted(tmp_path):
+    files = {f"nodes/t{i}.csv": "id\n" + "x\n" * 9 for i in range(10)}
+    with pytest.raises(ValueError, match=r"(?s)\(and 5 more such rows\).*\nand 10 more problems$"):
+        read_tables(write(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda data: pickle.loads(pickle.dumps(data))]
+)
+def test_a_copys_relations_belong_to_the_copy(tmp_path, clone):
+    data = read_tables(write(tmp_path, {"nodes/user.csv": NODES, EDGE_FILE: EDGES}))
+    other = clone(data)
+    other["user"].num_nodes = 9
+    assert (data["knows"].size(), other["knows"].size()) == ((5, 5), (9, 9))
+    assert other["knows"].edge_index.equal(data["knows"].edge_index)

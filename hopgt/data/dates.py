@@ -1,5 +1,6 @@
 """Columns as dates and times."""
 
+import re
 import warnings
 from itertools import product
 from typing import Any
@@ -28,15 +29,28 @@ def parse_dates(distinct: pa.Array, form: str) -> np.ndarray:
     import pandas  # It takes a while to load, and most tables have no dates.
 
     found = pandas.to_datetime(distinct.to_pandas(), format=form, errors="coerce", utc=True)
-    return (found - pandas.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+    seconds = seconds_of(pa.array(found))
+    return seconds % 86400 if form in _CLOCKS else seconds  # As Parquet has a time of day.
+
+
+def is_form(form: str) -> bool:
+    try:
+        parse_dates(pa.array(["0"]), form)
+    except (ValueError, re.error):
+        return False
+    return form == ISO or "%" in form
+
+
+def look_temporal(distinct: pa.Array) -> bool:
+    sample = distinct[:: max(1, len(distinct) // 20)]
+    return bool(len(sample) and cells.matches(sample, _LOOKS_TEMPORAL).mean() >= 0.5)
 
 
 def readings(distinct: pa.Array) -> dict[str, np.ndarray]:
     """The values under each form that reads the most texts, if that is nine in ten."""
-    sample = distinct[:: max(1, len(distinct) // 5)]
-    if not len(sample) or cells.matches(sample, _LOOKS_TEMPORAL).mean() < 0.5:
-        return {}
     from pandas.tseries.api import guess_datetime_format
+
+    sample = distinct[:: max(1, len(distinct) // 5)]
 
     def fits(form: str | None) -> Any:
         return form and np.isfinite(parse_dates(sample, form)).mean() >= 0.5
@@ -48,9 +62,19 @@ def readings(distinct: pa.Array) -> dict[str, np.ndarray]:
             guesses = (guess_datetime_format(sample[0].as_py(), first) for first in (True, False))
             forms = [form for form in guesses if form and fits(form)]
     found = {form: parse_dates(distinct, form) for form in forms}
+    for form, values in [*found.items()]:
+        # 24/01/31 may start with its year. It is in doubt if that brings the dates closer together.
+        if (other := re.sub(r"^%d(.)%m(.)%y", r"%y\1%m\2%d", form)) != form:
+            year_first = parse_dates(distinct, other)
+            if _span(year_first) < _span(values):
+                found[other] = year_first
     most = max((np.isfinite(values).sum() for values in found.values()), default=0)
     enough = max(most, 0.9 * len(distinct) - 1, 1)
     return {form: values for form, values in found.items() if np.isfinite(values).sum() >= enough}
+
+
+def _span(seconds: np.ndarray) -> float:
+    return float(np.fmax.reduce(seconds) - np.fmin.reduce(seconds))
 
 
 def seconds_of(column: pa.ChunkedArray) -> np.ndarray:

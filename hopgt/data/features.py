@@ -1,6 +1,8 @@
 """Decides what kind each column is, and turns it into numbers or categories."""
 
+import logging
 import re
+import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,8 +19,16 @@ from hopgt.data.problems import Problems
 
 NUMBER, CATEGORY, LEFT_OUT, DATE = "number", "category", "left out", "date "  # And its form.
 _NAMES_A_KEY = re.compile(
-    r"(?i:(^|[\W_])(id|key|code|zip|zipcode|postcode|plz))$|[a-z](ID|Id|Key|Code|Zip)$"
+    r"(?i:(^|[\W_])(id|key|code|zip5?|(zip|post|postal)code|postal|plz|fips|sku))$"
+    r"|[a-z](ID|Id|Key|Code|Zip)$"
+    r"|(?i:[a-z]{3}(id|key))$"  # Databases write userId as userid or USERID.
 )
+_ENDS_LIKE_A_KEY = re.compile(
+    r"(?i)(paid|fluid|liquid|valid|solid|grid|hybrid|acid|humid|lipid|rapid|covid|[rbv]oid|bid"
+    r"|turkey|hockey|monkey)$"
+)
+
+logger = logging.getLogger("hopgt")
 
 
 @dataclass
@@ -55,12 +65,8 @@ def read_features(
             reader.read(name, stated.get(name))
     with problems.noted():
         reader.marks.check()
-    if dropped := [
-        name for name in columns if reader.found.kinds.get(name) == LEFT_OUT and name not in stated
-    ]:
-        message = (
-            f"{table.path}: left out {', '.join(map(repr, dropped))}, as nearly every row differs"
-        )
+    for cause, names in reader.left_out.items():
+        message = f"{table.path}: left out {', '.join(map(repr, names))}, as {cause}"
         warnings.warn(message, stacklevel=2)
     return reader.found
 
@@ -70,7 +76,7 @@ class _Column:
 
     def __init__(self, table: Table, name: str) -> None:
         encoded = cells.as_text(table, name, table.columns[name]).dictionary_encode()
-        self.distinct, self.of_row = encoded.dictionary, np.asarray(encoded.indices)
+        self.distinct, self.of_row = cells.plainly(encoded.dictionary), np.asarray(encoded.indices)
         self.is_gap = np.asarray(cells.is_gap(self.distinct))
         self.filled = self.distinct.filter(pa.array(~self.is_gap))
 
@@ -83,6 +89,7 @@ class _Column:
 class _Reader:
     def __init__(self, table: Table) -> None:
         self.table, self.found, self.marks = table, Features(), numbers.DecimalMarks(table)
+        self.left_out: dict[str, list[str]] = {}  # By cause.
 
     def read(self, name: str, kind: str | None) -> None:
         table, stored = self.table, self.table.columns[name]
@@ -90,6 +97,10 @@ class _Reader:
             table.columns[name], kind = stored.cast(stored.type.value_type), kind or CATEGORY
         if kind == LEFT_OUT:
             self.found.kinds[name] = kind
+        elif kind is None and pa.types.is_nested(stored.type):
+            self._leave_out(name, "lists and records are not read, but for a list of numbers x")
+        elif kind is None and stored.type in (pa.binary(), pa.large_binary()):
+            self._leave_out(name, "bytes are not read")
         elif kind == CATEGORY:
             self._add_category(name, _Column(table, name), may_drop=False)
         elif pa.types.is_duration(stored.type):
@@ -103,53 +114,82 @@ class _Reader:
         elif (values := numbers.plain_numbers(table, name, self.marks)) is None:
             self._read_text(name, _Column(table, name), kind)
         elif kind is None and self._holds_names(name, values):
-            self._add_category(name, _Column(table, name))
+            self._add_keys(name, _Column(table, name))
+        elif kind is None and len(table) and np.isnan(values[0]) and np.isnan(values).all():
+            self._leave_out(name, "no row has a value")
         else:
             self._add_numbers(name, values)
 
     def _read_text(self, name: str, column: _Column, kind: str | None) -> None:
-        table = self.table
         values, plain = numbers.parse_numbers(column.filled)
-        by_row = column.by_row(values)
-        # Parquet states its types, so its text is not taken for numbers.
-        share = np.isfinite(by_row).sum() / max((~column.is_gap[column.of_row]).sum(), 1)
-        is_number = bool(table.separator and share >= 0.9) or not len(column.filled)
-        if kind == NUMBER or (is_number and not self._holds_names(name, by_row)):
+        # Of the distinct texts, so that 0, 1, 2 and 3+ are categories. Parquet states its types.
+        is_number = ~np.isnan(values) & bool(self.table.separator)
+        share = is_number.mean() if len(values) else 0
+        if kind is None and len(self.table) and not len(values):
+            self._leave_out(name, "no row has a value")
+        elif kind is None and share > 0.5 and self._holds_names(name, column.by_row(values)):
+            self._add_keys(name, column)
+        elif kind == NUMBER or share >= 0.9 or not len(values):
             by_row = self._complete(name, column, values, "a number like the others")
             place = (np.cumsum(~column.is_gap) - 1)[column.of_row]
             self.marks.see_both(
                 name, plain.take(pa.array(place, mask=column.is_gap[column.of_row]))
             )
             self._add_numbers(name, by_row)
-        elif readings := dates.readings(column.filled):
-            (form, values), *others = readings.items()
-            for other, differ in ((o, np.abs(v - values) > 0) for o, v in others):
-                for index in np.flatnonzero(column.by_row(differ) == 1)[:1]:
-                    raise table.error(
-                        index,
-                        f"{table.columns[name][index].as_py()!r} in column {name!r} may be "
-                        f"{form} or {other}, and no row tells the day from the month; write "
-                        "dates as 2024-12-31, or give their form under `dates` in graph.toml",
-                    )
-            self._add_dates(
-                name, self._complete(name, column, values, "a date like the others"), form
-            )
+        elif dates.look_temporal(column.filled):
+            self._read_dates(name, column)
         else:
+            if share >= 0.5:
+                cause = "is no number, so the column is read as text"
+                self._warn(name, column.by_row(is_number) == 0, cause)
             self._add_category(name, column)
+
+    def _read_dates(self, name: str, column: _Column) -> None:
+        table = self.table
+        if not (readings := dates.readings(column.filled)):
+            cause = "looks like a date, but no one form fits the column, so it is read as text"
+            self._warn(name, ~column.is_gap[column.of_row], cause)
+            self._add_category(name, column)
+            return
+        (form, values), *others = readings.items()
+        for other, differ in ((o, np.abs(v - values) > 0) for o, v in others):
+            for index in np.flatnonzero(column.by_row(differ) == 1)[:1]:
+                raise table.error(
+                    index,
+                    f"{table.columns[name][index].as_py()!r} in column {name!r} may be {form} or "
+                    f"{other}, and no row tells which; write dates as 2024-12-31, or name the "
+                    "column under `dates` or `categorical` in graph.toml",
+                )
+        seconds = self._complete(name, column, values, "a date like the others")
+        if "%y" in form:
+            self._warn(name, seconds > time.time(), "is read as in the future; write years in full")
+        self._add_dates(name, seconds, form)
+
+    def _warn(self, name: str, is_doubtful: np.ndarray, cause: str) -> None:
+        for index in np.flatnonzero(is_doubtful)[:1]:
+            cell = str(self.table.columns[name][index].as_py())[:40]
+            message = self.table.error(index, f"{cell!r} in column {name!r} {cause}")
+            warnings.warn(str(message), stacklevel=2)
+
+    def _leave_out(self, name: str, cause: str) -> None:
+        self.found.kinds[name] = LEFT_OUT
+        self.left_out.setdefault(cause, []).append(name)
 
     def _holds_names(self, name: str, values: np.ndarray) -> bool:
         """Whole numbers that a header calls keys, or that are written with leading zeros."""
-        if not numbers.are_whole(values):
+        # Zeros and ones are a flag, such as the word "code" in a bag of words.
+        if not numbers.are_whole(values) or not (values > 1).any():
             return False
-        if _NAMES_A_KEY.search(self.table.headers[name]):
+        header = self.table.headers[name]
+        if _NAMES_A_KEY.search(header) and not _ENDS_LIKE_A_KEY.search(header):
             return True
         if not self.table.separator:
             return False
-        text = self.table.columns[name]
+        text = pc.ascii_ltrim_whitespace(self.table.columns[name])
         suspects = np.asarray(pc.starts_with(text, "0")) & (values >= 1)
         # Months and hours are padded to two digits.
         return bool(
-            suspects.any() and cells.matches(text.filter(pa.array(suspects)), r"^0\d\d+$").any()
+            suspects.any() and cells.matches(text.filter(pa.array(suspects)), r"^0\d\d+\s*$").any()
         )
 
     def _complete(
@@ -157,7 +197,10 @@ class _Reader:
     ) -> np.ndarray:
         def cause(index: int) -> str:
             cell = column.distinct[column.of_row[index]].as_py()[:40]
-            return f"the feature {name!r} is {cell!r}, not {expected}; correct it, or empty it"
+            return (
+                f"the feature {name!r} is {cell!r}, not {expected}; correct it, empty it, or name "
+                "the column under `categorical` in graph.toml"
+            )
 
         self.table.refuse(column.by_row(np.isnan(values)) == 1, cause)
         return column.by_row(values)
@@ -190,29 +233,26 @@ class _Reader:
             self.found.kinds.pop(name + part, None)
         self.found.kinds[name] = DATE + form
 
+    def _add_keys(self, name: str, column: _Column) -> None:
+        self._add_category(name, column)
+        if name in self.found.codes:
+            logger.info(f"{self.table.path}: column {name!r} is read as names, not as quantities")
+
     def _add_category(self, name: str, column: _Column, may_drop: bool = True) -> None:
-        self._refuse_open_quote(name, column)
         words = pc.utf8_lower(cells.without_point_zero(column.distinct))
         is_empty = column.is_gap if _is_numbered(column) else np.asarray(pc.equal(words, ""))
         known = words.filter(pa.array(~is_empty)).unique().sort()
-        codes = cells.positions(words, known)[column.of_row]
-        if may_drop and len(known) >= 10 and len(known) > 0.9 * (codes >= 0).sum():
-            self.found.kinds[name] = LEFT_OUT
+        filled_rows = (~column.is_gap)[column.of_row].sum()
+        if may_drop and len(known) >= 10 and len(known) > 0.9 * filled_rows:
+            self._leave_out(name, "nearly every row differs")
             return
-        self.found.kinds[name] = CATEGORY
-        self.found.codes[name], self.found.categories[name] = codes, known.to_pylist()
-
-    def _refuse_open_quote(self, name: str, column: _Column) -> None:
-        """One that is never closed takes the rest of the file, row after row, into its cell."""
-        table = self.table
-        if table.separator and len(table):
-            below = column.distinct[column.of_row[-1]].as_py().splitlines()[1:]
-            if below and all(
-                line.count(table.separator) >= len(table.headers) - 1 for line in below if line
-            ):
-                raise table.error(-1, f"the {name} holds a line break; is a quote left open?")
+        is_rounded = cells.matches(column.distinct, cells.ROUNDED)[column.of_row]
+        is_rounded |= cells.inexact_floats(self.table.columns[name])
+        self._warn(name, is_rounded, cells.WAS_ROUNDED)
+        self.found.kinds[name], self.found.categories[name] = CATEGORY, known.to_pylist()
+        self.found.codes[name] = cells.positions(words, known)[column.of_row]
 
 
 def _is_numbered(column: _Column) -> bool:
     """Among numbers NA is a gap, but among words it may be Namibia."""
-    return bool(cells.matches(column.filled, r"^-?[\d.]+$").all())
+    return bool(len(column.filled) and cells.matches(column.filled, r"^-?[\d.]+$").all())

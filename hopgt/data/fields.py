@@ -86,5 +86,3 @@ def set_relations(data: HeteroData, relations: Mapping[Any, Any], directed: bool
             stores[reverse] = {**store, "edge_index": store["edge_index"].flip(0)}
     for relation in sorted(stores):
         data[relation].update(stores[relation])
-        # PyG's link to the graph is weak, and `read_tables(path)[relation].num_edges` needs it.
-        vars(data[relation])["_parent"] = lambda: data

@@ -7,7 +7,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from difflib import get_close_matches
+from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -26,10 +27,15 @@ from hopgt.memory import memory_limit
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 RESERVED_NAMES = ("id", "label", "split", "src", "dst")
+INDEX = "unnamed: 0"  # pandas' name for the row numbers that it and R write without a header.
 SEPARATORS = [",", ";", "\t"]
 HEADER_WITHIN_LINES = 50
 CSV_BLOCK_BYTES = 1 << 24  # Also the longest row.
 VECTOR_BATCH_ROWS = 512  # Parquet needs several times a list column's size to decode it.
+
+
+class EmptyFileError(ValueError):
+    """A file without even a header."""
 
 
 @dataclass
@@ -45,12 +51,24 @@ class Table:
     separator: str | None = None
     vectors: Iterator[pa.Array] | None = None
     """Batches of Parquet's list column `x`, which is not among `columns`."""
+    parts: Sequence[tuple[Path, int]] = ()
+    """The files of a folder, each with the number of rows before it."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def error(self, index: int, cause: str) -> ValueError:
-        return ValueError(f"{self.path}, row {self.rows[index]}: {cause}")
+        path, row = self._place(index)
+        return ValueError(f"{path}, row {row}: {cause}")
+
+    def row_name(self, index: int) -> str:
+        path, row = self._place(index)
+        return f"row {row}" + f" of {path.relative_to(self.path)}" * (path != self.path)
+
+    def _place(self, index: int) -> tuple[Path, int]:
+        row = self.rows[index]
+        path, before = [(self.path, 0), *(part for part in self.parts if part[1] < row)][-1]
+        return path, row - before
 
     def refuse(self, is_bad: Any, cause: Callable[[int], str]) -> None:
         """Raises for the first few rows of the mask `is_bad`, and counts the others."""
@@ -121,26 +139,45 @@ def _named(path: Path, header: Sequence[str], columns: Sequence[Any]) -> tuple[A
             name = cell.strip()  # Case tells these features apart.
         if name in named:
             raise ValueError(f"{path}: two columns are named {name!r}")
-        if name not in ("", "unnamed: 0", "__index_level_0__"):
+        if name not in ("", INDEX, "__index_level_0__"):
             named[name], headers[name] = column, cell.strip()
-        elif name or not _blank(column).all():
-            raise ValueError(
-                f"{path}: column {position} has values but no name; name it or remove it "
-                "(pandas writes such a column unless index=False)"
-            )
+        elif _blank(column).all():
+            continue
+        elif (name or position == 1) and _is_index(column):
+            named[INDEX], headers[INDEX] = column, cell.strip()
+        else:
+            raise ValueError(f"{path}: column {position} has values but no name; name or remove it")
     return named, headers
 
 
-def _missing_columns(path: Path, required: Sequence[str], found: str) -> ValueError:
-    wanted = f" with {' and '.join(required)}" if required else ""
-    return ValueError(f"{path}: expected a header{wanted}, found {found}")
+def _is_index(column: pa.ChunkedArray) -> bool:
+    if pa.types.is_string(column.type):
+        return bool(pc.all(pc.ascii_is_decimal(column)).as_py())
+    return bool(pa.types.is_integer(column.type))
+
+
+def _check_header(path: Path, required: Sequence[str], header: Sequence[str]) -> None:
+    spelled, lines = {column_name(cell): cell.strip() for cell in header}, []
+    for name in required:
+        if column_name(name) not in spelled:
+            close = get_close_matches(column_name(name), spelled, 1, 0.75)
+            found = f"only {[cell[:30] for cell in header[:10]]}" + " and more" * (len(header) > 10)
+            found = f"but has {spelled[close[0]]!r}" if close else found
+            lines.append(f"{path}: the header has no column {name!r}, {found}")
+    if lines:
+        raise ValueError("\n".join(lines))
 
 
 def _read_parquet(path: Path, required: Sequence[str]) -> Table:
     paths = parts_of(path) if path.is_dir() else [path]
     if not paths:
         raise ValueError(f"{path}: is a folder without Parquet files")
-    metadata = [pyarrow.parquet.read_metadata(part) for part in paths]
+    metadata = []
+    for part in paths:
+        try:
+            metadata.append(pyarrow.parquet.read_metadata(part))
+        except (pa.ArrowException, OSError) as error:
+            raise unreadable(part, error) from None
     cells = sum(part.num_rows * part.num_columns for part in metadata)
     if 8 * cells > memory_limit(torch.device("cpu")):
         raise ValueError(f"{path}: its {cells:,} cells do not fit in memory")
@@ -159,9 +196,8 @@ def _read_parquet(path: Path, required: Sequence[str]) -> Table:
                 )
         tables.append(table)
     table = pa.concat_tables(tables, promote_options="permissive") if tables[1:] else tables[0]
+    _check_header(path, required, [*table.column_names, *lists])
     columns, headers = _named(path, table.column_names, table.columns)
-    if not {*map(column_name, required)} <= {*map(column_name, columns)}:
-        raise _missing_columns(path, required, str(schema.names[:10]))
     batches = (
         batch[0]
         for part in paths
@@ -169,8 +205,11 @@ def _read_parquet(path: Path, required: Sequence[str]) -> Table:
             VECTOR_BATCH_ROWS, columns=lists
         )
     )
-    rows = range(1, sum(part.num_rows for part in metadata) + 1)
-    return Table(path, columns, headers, rows, vectors=batches if lists else None)
+    *starts, total = accumulate((part.num_rows for part in metadata), initial=0)
+    parts = [*zip(paths, starts, strict=True)]
+    return Table(
+        path, columns, headers, range(1, total + 1), None, batches if lists else None, parts
+    )
 
 
 def _read_csv(path: Path, required: Sequence[str]) -> Table:
@@ -209,6 +248,8 @@ def _read_csv(path: Path, required: Sequence[str]) -> Table:
     except pa.ArrowInvalid as error:
         if not ragged:
             raise (_encoding_error(path) if "UTF8" in str(error) else error) from None
+    if ragged or any(map(_may_span_lines, table.columns)):
+        _refuse_open_quote(path, separator)
     if ragged:
         raise ValueError("\n".join(ragged))
 
@@ -224,12 +265,35 @@ def _read_csv(path: Path, required: Sequence[str]) -> Table:
     return Table(path, *_named(path, header, table.columns), rows, separator)
 
 
-def _find_separator(lines: list[str], column: str) -> str:
+def _may_span_lines(column: pa.ChunkedArray) -> bool:
+    """One pass over the bytes is several times as fast as a search in each cell."""
+    texts = (np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in column.chunks)
+    return any(text.min(initial=255) <= ord("\r") for text in texts)
+
+
+def _refuse_open_quote(path: Path, separator: str) -> None:
+    """Arrow lets such a quote take the rows below it into its cell."""
+    with io.TextIOWrapper(streams.open_bytes(path), "utf-8-sig", "replace", newline="") as file:
+        reader = csv.reader(file, delimiter=separator, strict=True)
+        for row in count(1):
+            lines_before = reader.line_num
+            try:
+                if next(reader, None) is None:
+                    return
+            except csv.Error:
+                if reader.line_num > lines_before + 1:
+                    raise ValueError(
+                        f"{path}, row {row}: a cell runs into the next rows; is a quote left open?"
+                    ) from None
+
+
+def _find_separator(lines: list[str], required: Sequence[str]) -> str:
     with needs_extra("reading CSV", "train"):  # Here, so that all else works without it.
         import clevercsv
 
     # The sniffer chooses among those that the header could have, so that odd ids cannot mislead it.
-    headers = "".join(line for line in lines if column in line.lower())
+    found = [sum(column_name(name) in line.lower() for name in required) for line in lines]
+    headers = "".join(line for line, n in zip(lines, found, strict=True) if n == max(found))
     choices = [separator for separator in SEPARATORS if separator in headers] or [","]
     sample = "".join(line[:10_000].rstrip("\n") + "\n" for line in lines).replace("\0", "")
     try:
@@ -241,32 +305,27 @@ def _find_separator(lines: list[str], column: str) -> str:
 
 
 def _find_header(path: Path, required: Sequence[str]) -> tuple[str, list[str], int, int]:
-    """The separator, and the first row that names the required columns: cells, row and line."""
+    """The separator, and the header's cells, row and line."""
     with io.TextIOWrapper(streams.open_bytes(path), "utf-8-sig") as file:
         lines = list(islice(iter(lambda: file.readline(CSV_BLOCK_BYTES), ""), HEADER_WITHIN_LINES))
         if any(len(line) == CSV_BLOCK_BYTES for line in lines):
             raise ValueError(f"{path}: has a row of over {CSV_BLOCK_BYTES:,} characters")
     if not any(line.strip() for line in lines):
-        raise _missing_columns(path, required, "an empty file")
-    separator = _find_separator(lines, column_name(required[0]) if required else "")
-    # Where no column is required, the header is the first row that is no mere title.
-    widths = (
-        sum(bool(cell.strip()) for cell in row) for row in csv.reader(lines, delimiter=separator)
-    )
-    least = 0 if required else min(max(widths), 2)
+        raise EmptyFileError(f"{path}: expected a header, found an empty file")
+    separator = _find_separator(lines, required)
+    reader = csv.reader(lines, delimiter=separator)
+    rows, ends = zip(*((cells, reader.line_num) for cells in reader), strict=True)
+    wanted = {*map(column_name, required)}
 
-    above: list[list[str]] = []
-    reader, line = csv.reader(lines, delimiter=separator), 1
-    for cells in reader:
-        names = {*map(column_name, cells)}
-        if {*map(column_name, required)} <= names and len(names - {""}) >= least:
-            break
-        above.append(cells)
-        line = reader.line_num + 1
-    else:
-        first = next(line for line in lines if line.strip())
-        found = f"{first.strip()[:60]!r} (read with {separator!r} between cells)"
-        raise _missing_columns(path, required, found)
+    def fit(cells: list[str]) -> tuple[int, int]:
+        """Where the required columns do not tell, the header is the first row that is no title."""
+        names = {*map(column_name, cells)} - {""}
+        found = len(names & wanted)
+        return found, 0 if wanted and found == len(wanted) else min(len(names), 2)
+
+    cells = max(rows, key=fit)
+    above = rows[: rows.index(cells)]
+    _check_header(path, required, cells)
     for row, other in enumerate(above, 1):
         if len(other) == len(cells) and sum(bool(cell.strip()) for cell in other) > 1:
             raise ValueError(
@@ -275,7 +334,7 @@ def _find_header(path: Path, required: Sequence[str]) -> tuple[str, list[str], i
             )
     if len(cells) == 1:  # What the sniffer found is part of an id.
         separator = "\t" if ".tsv" in path.name.lower() else ","
-    return separator, cells, len(above) + 1, line
+    return separator, cells, len(above) + 1, (0, *ends)[len(above)] + 1
 
 
 def _blank(column: pa.ChunkedArray) -> np.ndarray:

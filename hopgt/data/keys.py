@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hopgt.data import cells
+from hopgt.data.cells import ROUNDED, WAS_ROUNDED
 from hopgt.data.files import Table
-
-_ROUNDED = r"^\d(\.\d+)?[eE]\+\d+$|^\d{16,}\.0+$"  # What spreadsheets and pandas make of long keys.
-_WAS_ROUNDED = "may have been rounded on its way; export the column as text"
+from hopgt.data.problems import Problems
 
 
 def read_ids(table: Table, name: str) -> pa.Array:
@@ -19,14 +18,17 @@ def read_ids(table: Table, name: str) -> pa.Array:
     return cells.names(table, name)
 
 
-def check_ids(table: Table, name: str, ids: pa.Array) -> None:
-    table.refuse(pc.equal(ids, ""), lambda _: "the id is empty")
+def check_ids(table: Table, name: str, ids: pa.Array, problems: Problems) -> None:
+    is_empty = np.asarray(pc.equal(ids, ""))
+    with problems.noted():
+        table.refuse(is_empty, lambda _: "the id is empty")
     if table.separator:
-        _refuse_stray_rows(table, name, ids)
+        with problems.noted():
+            _refuse_stray_rows(table, name, ids)
     earliest = cells.positions(ids, ids)
     table.refuse(
-        earliest != np.arange(len(ids)),
-        lambda i: f"the id {ids[i].as_py()!r} repeats that of row {table.rows[earliest[i]]}",
+        (earliest != np.arange(len(ids))) & ~is_empty,
+        lambda i: f"the id {ids[i].as_py()!r} repeats that of {table.row_name(earliest[i])}",
     )
 
 
@@ -38,10 +40,10 @@ def _refuse_stray_rows(table: Table, name: str, ids: pa.Array) -> None:
         return (
             f"{text!r} is a Markdown fence; remove it"
             if text[0] in "`~"
-            else f"the id {text!r} {_WAS_ROUNDED}"
+            else f"the id {text!r} {WAS_ROUNDED}"
         )
 
-    table.refuse(cells.matches(ids, f"^(```+|~~~+)$|{_ROUNDED}"), cause)
+    table.refuse(cells.matches(ids, f"^(```+|~~~+)$|{ROUNDED}"), cause)
     index = cells.first(pc.equal(pc.utf8_lower(ids), name.lower()))
     if index is not None and len(table.columns) > 1:  # Alone, it may be a word of a vocabulary.
         row = {name.lower(): column[index].as_py() for name, column in table.columns.items()}
@@ -50,12 +52,11 @@ def _refuse_stray_rows(table: Table, name: str, ids: pa.Array) -> None:
 
 
 def _refuse_inexact_floats(table: Table, name: str) -> None:
-    if pa.types.is_floating(table.columns[name].type):
-        values = np.asarray(table.columns[name])
-        is_inexact = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
-        table.refuse(
-            is_inexact, lambda i: f"the {name} {values[i]:.0f} is a float, and {_WAS_ROUNDED}"
-        )
+    column = table.columns[name]
+    table.refuse(
+        cells.inexact_floats(column),
+        lambda i: f"the {name} {column[i].as_py():.0f} is a float, and {WAS_ROUNDED}",
+    )
 
 
 @dataclass
@@ -91,12 +92,7 @@ class Ids:
         unknown_ids: str,
         may_be_empty: bool,
     ) -> np.ndarray:
-        def refuse(is_bad: np.ndarray, cause: str) -> None:
-            table.refuse(
-                is_bad[of_row], lambda i: f"{name} {keys[of_row[i]].as_py()[:60]!r} {cause}"
-            )
-
-        refuse((nodes < 0) & cells.matches(keys, _ROUNDED), _WAS_ROUNDED)
+        is_rounded = (nodes < 0) & cells.matches(keys, ROUNDED)
         plain = cells.without_point_zero(keys)
         nodes = np.where(
             nodes < 0, cells.positions(plain, cells.without_point_zero(self.values)), nodes
@@ -111,11 +107,15 @@ class Ids:
             key = of_row[index]
             if is_empty[key]:
                 return f"{name} is empty"
+            if is_rounded[key]:
+                return f"{name} {keys[key].as_py()[:60]!r} {WAS_ROUNDED}"
             hint = f", though {self.values[alike[key]].as_py()!r} is" if alike[key] >= 0 else ""
+            if not hint and unknown_ids == "error":
+                hint = "; correct it, or set unknown_ids in graph.toml"
             return f"{name} {keys[key].as_py()[:60]!r} is not an id of {self.node_type}{hint}"
 
         is_bad = (is_empty & (not may_be_empty)) | (is_unknown & (unknown_ids == "error"))
-        table.refuse(is_bad[of_row], cause)
+        table.refuse((is_bad | is_rounded)[of_row], cause)
         if not is_unknown.any():
             return nodes
         rows, new = (
@@ -126,7 +126,7 @@ class Ids:
         if unknown_ids == "add":
             outcome = f"added {len(new):,} nodes of {self.node_type}, for {rows:,} edges"
         for index in np.flatnonzero((is_unknown & (alike >= 0))[of_row])[:1]:
-            outcome += f"; in row {table.rows[index]}, {cause(index)}"
+            outcome += f"; in {table.row_name(index)}, {cause(index)}"
         warnings.warn(f"{table.path}, column {name!r}: {outcome}", stacklevel=2)
         if unknown_ids == "add":
             nodes = np.where(is_unknown, len(self.values) + cells.positions(plain, new), nodes)

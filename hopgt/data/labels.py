@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from hopgt.data.files import Table, is_list
 from hopgt.data.numbers import DecimalMarks, are_whole, parse_numbers
 
 LABEL_SEPARATOR = "|"
-_MISSING = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"])  # "None" is a class.
+MANY_NUMBERS = 20  # Past these distinct labels, a word among numbers is hardly meant as a class.
 SPLIT_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 _TRUTHS = {"true": 1, "t": 1, "yes": 1, "1": 1, "1.0": 1}
 _TRUTHS |= dict.fromkeys(["false", "f", "no", "0", "0.0", ""], 0)
@@ -33,8 +34,7 @@ def read_labels(table: Table, name: str) -> tuple[Tensor, list[str] | None] | No
         found = _read_label_sets(table, column.combine_chunks(), np.asarray(column.is_valid()))
         return found if found[1] else None
     text = cells.names(table, name)
-    is_missing = pc.is_in(pc.ascii_lower(text), _MISSING)
-    original, text = text, pc.if_else(is_missing, "", text)
+    original, text = text, pc.if_else(cells.is_missing(text), "", text)
     labelled = np.asarray(pc.not_equal(text, ""))
     if not labelled.any():
         return None
@@ -52,7 +52,11 @@ def read_labels(table: Table, name: str) -> tuple[Tensor, list[str] | None] | No
         marks.see_both(name, plain.take(pa.array(row, mask=~labelled)))
         marks.check()
         return torch.from_numpy(np.where(labelled, values[row], np.nan)), None
-    if not is_number.all() and (index := cells.first(is_missing)) is not None:
+    if is_number.sum() > MANY_NUMBERS and 0.9 <= is_number.mean() < 1:
+        row = pc.index(text, distinct[int(is_number.argmin())]).as_py()
+        cause = f"the label {text[row].as_py()!r} is no number, so all labels are read as classes"
+        warnings.warn(str(table.error(row, cause)), stacklevel=2)
+    if not is_number.all() and (index := cells.first(pc.not_equal(original, text))) is not None:
         cause = (
             f"the label {original[index].as_py()!r} is read as no label; rename it if it is a class"
         )
@@ -87,17 +91,17 @@ def split_columns(table: Table) -> dict[str, int | None]:
     return columns
 
 
-def read_split(table: Table, y: Tensor) -> Tensor | None:
+def read_split(table: Table, columns: Mapping[str, int | None], y: Tensor | None) -> Tensor | None:
     """0, 1 or 2 for train, val or test, and -1 for a row in none. None if all are in none."""
     split = torch.full([len(table)], -1)
-    for name, part in split_columns(table).items():
+    for name, part in columns.items():
         stated = _stated_parts(table, name, part)
         for index in ((split >= 0) & (stated >= 0) & (split != stated)).nonzero()[:1, 0].tolist():
             parts = SPLITS[stated[index]], SPLITS[split[index]]
             cause = "{} puts the node in {}, and an earlier column in {}; keep one split"
             raise table.error(index, cause.format(name, *parts))
         split = split.maximum(stated)
-    if (split < 0).all():
+    if y is None or (split < 0).all():
         return None
     if len(unused := (is_labelled(y) & (split < 0)).nonzero()):
         cause = f"the label is not used, as the split is empty ({len(unused)} such rows)"

@@ -2,11 +2,14 @@
 
 import sys
 import unicodedata
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, get_origin
 
-from hopgt.data.files import SUFFIXES, table_name
+from hopgt.data.dates import is_form
+from hopgt.data.files import SUFFIXES, parts_of, table_name
 from hopgt.data.problems import Problems
 
 if sys.version_info >= (3, 11):
@@ -30,7 +33,10 @@ class TableLayout:
     unknown_ids: str = "error"
 
     def required(self) -> list[str]:
-        return [*self.ignore, *self.categorical, *self.numeric, *self.dates]
+        return [*self.ignore, *self.typed()]
+
+    def typed(self) -> list[str]:
+        return [*self.categorical, *self.numeric, *self.dates]
 
 
 @dataclass
@@ -140,9 +146,9 @@ def _described(folder: Path, problems: Problems) -> tuple[Any, Any]:
 
 
 def _entry(kind: Any, keys: Any, folder: Path, where: str) -> Any:
-    if not isinstance(keys, dict) or "file" not in keys:
-        raise ValueError(f'{where}: expected a table with `file = "..."`')
-    fields, faults = kind.__dataclass_fields__, []
+    keys = keys if isinstance(keys, dict) else {}
+    fields = kind.__dataclass_fields__
+    faults = [] if "file" in keys else [f'{where}: expected a table with `file = "..."`']
     for key, value in keys.items():
         if key not in fields:
             faults.append(f"{where}: unknown key {key!r}; the keys are {', '.join(fields)}")
@@ -156,9 +162,23 @@ def _entry(kind: Any, keys: Any, folder: Path, where: str) -> Any:
         faults.append(f'{where}: expected unknown_ids to be "add", "drop" or "error"')
     if faults:
         raise ValueError("\n".join(faults))
-    file = folder / keys["file"]
-    if not file.resolve().is_relative_to(folder.resolve()):
-        raise ValueError(f"{where}: {keys['file']!r} is outside the folder; copy it there")
-    if not file.exists():
-        raise ValueError(f"{where}: {file} does not exist")
-    return kind(**{**keys, "file": file})
+    entry = kind(**{**keys, "file": folder / keys["file"]})
+    if faults := [f"{where}: {cause}" for cause in _faults_of(entry, folder)]:
+        raise ValueError("\n".join(faults))
+    return entry
+
+
+def _faults_of(entry: TableLayout, folder: Path) -> Iterator[str]:
+    def is_inside(file: Path) -> bool:
+        return file.resolve().is_relative_to(folder.resolve())
+
+    if not is_inside(entry.file) or not all(map(is_inside, parts_of(entry.file))):
+        yield f"{str(entry.file)!r} leads outside the folder; copy it there"
+    elif not (entry.file.is_file() or entry.file.is_dir()):
+        yield f"there is no file {str(entry.file)!r}"
+    for column, form in entry.dates.items():
+        if not is_form(form):
+            yield f'expected the form of {column!r} like "%d/%m/%Y", found {form!r}'
+    for column, uses in Counter([*entry.ignore, *entry.typed()]).items():
+        if uses > 1:
+            yield f"{column!r} is named twice among ignore, categorical, numeric and dates"

@@ -41,7 +41,9 @@ def parse_numbers(distinct: pa.Array) -> tuple[np.ndarray, pa.Array]:
     if pc.any(pc.is_in(text, _TRUTHS)).as_py():
         return np.asarray(pc.index_in(text, _TRUTHS).cast(pa.float64())), text
     # One unit throughout changes no comparison.
-    if len(units := [u for u in "$€£¥%" if pc.any(pc.match_substring(text, u)).as_py()]) == 1:
+    units = [unit for unit in "$€£¥%" if pc.any(pc.match_substring(text, unit)).as_py()]
+    # Beside 5%, a bare 0.05 may be the same share.
+    if len(units) == 1 and (units != ["%"] or cells.matches(text, "%|^[^1-9]*$").all()):
         text = pc.replace_substring_regex(
             text, rf"^([+-]?)[{units[0]}]\s*|[\s\pZ]*[{units[0]}]$", r"\1"
         )
@@ -59,13 +61,13 @@ def parse_numbers(distinct: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 
 def needs_float64(values: np.ndarray) -> bool:
-    """Whether float32 would change a whole number, or move a value by 0.1 % of their range."""
+    """Whether float32 would move a value by a half, or by 0.1 % of their range."""
     if values.dtype == np.float32 or not len(values):
         return False
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     largest = max(-low, high)
-    if largest > 2**24 and are_whole(values):
-        return bool((np.abs(values.astype(np.float32) - values) > 0).any())
+    if largest > 2**24 and (np.abs(values.astype(np.float32) - values) >= 0.5).any():
+        return True
     return bool(low < high and largest * 2**-24 > 1e-3 * (high - low))
 
 

@@ -20,9 +20,13 @@ def _only_member(path: Path) -> Any:
         names = [n for n in archive.namelist() if n[-1] != "/" and Path(n).name[0] != "."]
         if len(names) != 1:
             raise ValueError(f"{path}: expected one file in the archive, found {len(names)}")
-        if archive.getinfo(names[0]).flag_bits & 1:
+        member = archive.getinfo(names[0])
+        if member.flag_bits & 1:
             raise ValueError(f"{path}: has a password; unpack it")
-        return archive.open(names[0])
+        # With other methods, zipfile unpacks any amount in one step.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{path}: is not compressed with Deflate; unpack it")
+        return archive.open(member)
 
 
 OPENERS: dict[str, Any] = {

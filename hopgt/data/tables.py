@@ -1,5 +1,7 @@
 """A graph from a folder of tables."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from torch_geometric.data import HeteroData
 from hopgt.data import numbers
 from hopgt.data.features import CATEGORY, DATE, NUMBER, Features, read_features
 from hopgt.data.fields import set_labels, set_relations
-from hopgt.data.files import Table, read_table
+from hopgt.data.files import INDEX, EmptyFileError, Table, read_table
 from hopgt.data.keys import Ids, check_ids, read_ids
 from hopgt.data.labels import read_labels, read_split, split_columns
 from hopgt.data.layout import EdgeLayout, NodeLayout, Relation, TableLayout, read_layout
@@ -62,24 +64,31 @@ class _Folder:
             _set_ids(data[name], ids)
         pa.default_memory_pool().release_unused()
         set_relations(data, self.edges, directed)
+        for store in data.edge_stores:
+            # PyG's link to the graph is weak, and `read_tables(path)[relation].num_edges` needs it.
+            vars(store)["_parent"] = lambda: data
         return data
 
     def _read_nodes(self, name: str, entry: NodeLayout) -> list[Any]:
         """Gives its links, to be read once all ids are known."""
-        # The tables to predict on need no labels.
-        required = [c for c in entry.required() if self.kinds is None or c != entry.label]
-        table, store = read_table(entry.file, required), self.nodes[name]
+        table, store = read_table(entry.file, self._required(entry)), self.nodes[name]
         if entry.id:
             ids = read_ids(table, table.named(entry.id))
             with self.problems.noted():
-                check_ids(table, table.named(entry.id), ids)
+                check_ids(table, table.named(entry.id), ids, self.problems)
+            self.ids[name] = Ids(name, ids)
         else:
             ids, store.numbered = pa.array(np.arange(len(table))).cast(pa.string()), True
-        self.ids[name], store.ids = Ids(name, ids), ids.to_pylist()
+            with self.problems.noted():
+                self._refuse_unstated_ids(name, table, ids)
+                self.ids[name] = Ids(name, ids)
+        store.ids = ids.to_pylist()
 
-        label = table.named(entry.label or "label")
-        used = [entry.id, label, *entry.links, *split_columns(table)]
-        features = self._features(name, table, entry, used)
+        # A column that graph.toml gives another job is no label or split, whatever its name.
+        stated = {*map(table.named, [entry.id, *entry.links, *entry.ignore, *entry.typed()])}
+        label = table.named(entry.label) if entry.label or "label" in stated else "label"
+        splits = {c: part for c, part in split_columns(table).items() if c not in {*stated, label}}
+        features = self._features(name, table, entry, [entry.id, label, *entry.links, *splits])
         features.store_in(store, "x")
         with self.problems.noted():
             if table.vectors and features.numbers:
@@ -90,11 +99,35 @@ class _Folder:
                 store.x = torch.from_numpy(x)
             if features.numbers:
                 _refuse_totals(table, store)
-        if label in table.columns and label not in map(table.named, entry.ignore):
-            with self.problems.noted():
-                if labels := read_labels(table, label):
-                    set_labels(store, *labels, read_split(table, labels[0]), self.seed)
+        if label in table.columns:
+            self._read_labels(table, label, splits, store)
         return [((name, column, other), entry, table) for column, other in entry.links.items()]
+
+    def _required(self, entry: Any) -> list[str]:
+        """The tables to predict on need no labels, nor the columns that are ignored."""
+        optional = [] if self.kinds is None else [getattr(entry, "label", ""), *entry.ignore]
+        return [column for column in entry.required() if column not in optional]
+
+    def _refuse_unstated_ids(self, name: str, table: Table, row_numbers: pa.Array) -> None:
+        """Keys that mean such a column would be taken for row numbers, and join other nodes."""
+        ends = [end for relation in self.layout.edges for end in relation[::2]]
+        ends += [end for entry in self.layout.nodes.values() for end in entry.links.values()]
+        own = [c for c in table.columns if re.sub(r"[\W_]", "", c) in ("id", f"{name.lower()}id")]
+        for column in (own or {INDEX} & table.columns.keys()) if name in ends else ():
+            if not read_ids(table, column).equals(row_numbers):
+                raise ValueError(
+                    f"{table.path}: keys point to {name}, whose ids would be row numbers from 0 "
+                    f"and not its column {table.headers[column]!r}; give its `id` in graph.toml"
+                )
+
+    def _read_labels(self, table: Table, name: str, splits: Any, store: Any) -> None:
+        labels = None
+        with self.problems.noted():
+            labels = read_labels(table, name)
+        with self.problems.noted():
+            split = read_split(table, splits, labels[0] if labels else None)
+            if labels:
+                set_labels(store, *labels, split, self.seed)
 
     def _read_edges(self, relation: Relation, entry: Any, table: Table | None) -> None:
         """`table` is the node table, if the relation is one of its links."""
@@ -109,10 +142,11 @@ class _Folder:
                     f"{entry.file}: {where} has no table {node_type!r}, only {[*self.layout.nodes]}"
                 )
         if isinstance(entry, EdgeLayout):
-            table, columns = read_table(entry.file, entry.required()), [entry.src, entry.dst]
-            if table.vectors:
-                raise ValueError(f"{table.path}: has a list column x; give each feature a column")
+            table, columns = self._edge_table(entry), [entry.src, entry.dst]
             features = self._features("__".join(relation), table, entry, columns)
+            if table.vectors:
+                x = numbers.vector_features(table, table.vectors)
+                features.numbers |= {f"x[{place}]": values for place, values in enumerate(x.T)}
         else:
             columns, features = ["", relation[1]], Features()
         assert table is not None
@@ -128,16 +162,26 @@ class _Folder:
         store.edge_index = torch.from_numpy(np.ascontiguousarray(edge_index[:, kept]))
         features.store_in(store, "edge_attr", kept)
 
+    def _edge_table(self, entry: EdgeLayout) -> Table:
+        try:
+            return read_table(entry.file, self._required(entry))
+        except EmptyFileError:  # Some databases export no header without rows.
+            warnings.warn(f"{entry.file}: is empty, so the relation has no edges", stacklevel=2)
+            headers = {column: column for column in (entry.src, entry.dst)}
+            columns = dict.fromkeys(headers, pa.chunked_array([], pa.string()))
+            return Table(entry.file, columns, headers, range(0))
+
     def _features(self, name: str, table: Table, entry: TableLayout, used: list[str]) -> Features:
         stated = {table.named(column): DATE + form for column, form in entry.dates.items()}
         stated |= {table.named(column): CATEGORY for column in entry.categorical}
         stated |= {table.named(column): NUMBER for column in entry.numeric}
         for column, kind in (self.kinds or {}).get(name, {}).items():
-            if not (
-                kind.startswith(DATE) and column in stated
-            ):  # A later file may state another form.
+            # A later file may write its dates in another form.
+            if not (kind.startswith(DATE) and stated.get(column, "").startswith(DATE)):
                 stated[column] = kind
-        skipped = {*map(table.named, [*used, *entry.ignore])}
+        skipped = {*map(table.named, [*used, *entry.ignore, INDEX])}
+        if "x" in skipped:
+            table.vectors = None
         return read_features(
             table, [c for c in table.columns if c not in skipped], stated, self.problems
         )

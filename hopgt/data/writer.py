@@ -1,5 +1,6 @@
 """A graph as a folder of Parquet tables."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet
 from torch_geometric.data import HeteroData
 
+from hopgt.data.dates import PARTS
+from hopgt.data.features import DATE
 from hopgt.data.fields import SPLITS, is_labelled
 
 
@@ -26,10 +29,9 @@ def write_tables(data: HeteroData, path: str | Path) -> None:
         forward = relations.get((destination, name[4:], source)) if name[:4] == "rev_" else None
         if forward is None or not forward.flip(0).equal(edge_index):
             src, dst = edge_index.numpy(force=True)
-            tables["edges", f"{source}__{name}__{destination}"] = pa.table(
-                {"src": ids[source].take(src), "dst": ids[destination].take(dst)}
-                | _feature_columns(data[source, name, destination], "edge_attr")
-            )
+            ends = {"src": ids[source].take(src), "dst": ids[destination].take(dst)}
+            features = _feature_columns(data[source, name, destination], "edge_attr", ends)
+            tables["edges", f"{source}__{name}__{destination}"] = pa.table(ends | features)
     for _, name in tables:
         if Path(name).name != name or name.startswith("."):
             raise ValueError(f"write_tables: the type {name!r} cannot be a file's name")
@@ -53,15 +55,22 @@ def _node_table(store: Any, ids: pa.Array) -> pa.Table:
     if "x" in store and "feature_names" not in store:
         x = store.x.numpy(force=True)
         columns["x"] = pa.FixedSizeListArray.from_arrays(x.reshape(-1), x.shape[1])
-    return pa.table(columns | _feature_columns(store, "x"))
+    return pa.table(columns | _feature_columns(store, "x", ("id", "label", "split")))
 
 
-def _feature_columns(store: Any, matrix: str) -> dict[str, Any]:
+def _feature_columns(store: Any, matrix: str, reserved: Iterable[str]) -> dict[str, Any]:
     columns = {}
     if "feature_names" in store:
         columns = dict(zip(store.feature_names, store[matrix].numpy(force=True).T, strict=True))
+    for name, kind in store.get("kinds", {}).items():
+        if kind.startswith(DATE):
+            seconds, *_ = [columns.pop(name + part) if part else columns[name] for part in PARTS]
+            ticks = pa.array((seconds.astype(np.float64) * 1e6).round(), from_pandas=True)
+            columns[name] = ticks.cast(pa.int64(), safe=False).cast(pa.timestamp("us"))
     for place, (name, words) in enumerate(store.get("categories", {}).items()):
         codes = store.codes[:, place].numpy(force=True)
         indices = pa.array(codes, pa.int32(), mask=codes < 0)
         columns[name] = pa.DictionaryArray.from_arrays(indices, pa.array(words, pa.string()))
+    for name in columns.keys() & reserved:
+        raise ValueError(f"write_tables: a feature cannot be named {name!r}")
     return columns

@@ -4,16 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from hopgt.data.features import NUMBER
+from hopgt.data.cells import is_missing
+from hopgt.data.dates import PARTS
+from hopgt.data.features import DATE, NUMBER
 from hopgt.models import Graph, Schema
 from hopgt.train.kinds import Regression
 from hopgt.train.report import describe_task, shown
 from hopgt.train.task import Task, labelled_type
 
 MOST_COLUMNS, MOST_ROWS = 200, 20_000
+FEWEST_ROWS = 20  # On fewer validation nodes, some column is right by chance.
 LEAKS_BELOW = 0.05  # Of the error that the majority or the median makes.
 
 
@@ -23,7 +27,8 @@ def inspect(data: Any, target: str | None, task: str | None) -> Iterator[str]:
         yield from _describe_columns(store, store.get("x"))
     for relation, store in data.edge_items():
         yield f"relation {shown('__'.join(relation))}: {store.edge_index.size(1):,} edges"
-        if not relation[1].startswith("rev_"):
+        source, name, destination = relation
+        if name[:4] != "rev_" or (destination, name[4:], source) not in data.edge_types:
             yield from _describe_columns(store, store.get("edge_attr"))
     if not any("y" in store for store in data.node_stores):
         yield "task: none, since no node has a label"
@@ -48,22 +53,35 @@ def _describe_columns(store: Any, x: Any) -> Iterator[str]:
     if x is not None and "feature_names" not in store:
         yield f"  a vector of {x.size(1):,} numbers"
     columns, kinds = _columns(store, x), store.get("kinds", {})
-    names = [
-        name
-        for name in dict.fromkeys([*columns, *kinds])
-        if name in kinds or name.rpartition(": ")[0] not in kinds
-    ]
+    parts = {n + part for n, kind in kinds.items() if kind.startswith(DATE) for part in PARTS[1:]}
+    names = [name for name in dict.fromkeys([*columns, *kinds]) if name not in parts]
     for name in names[:MOST_COLUMNS]:
-        facts = [kinds.get(name, NUMBER)]
-        if name in store.get("categories", ()):
-            facts.append(f"{len(store.categories[name]):,} values")
-        elif facts == [NUMBER] and not np.isnan(columns[name]).all():
-            facts.append(f"{np.nanmin(columns[name]):.10g} to {np.nanmax(columns[name]):.10g}")
-        if name in columns and (gaps := np.isnan(columns[name]).sum()):
-            facts.append(f"{gaps:,} gaps")
-        yield f"  {shown(name):24} {', '.join(facts)}"
+        kind = kinds.get(name, NUMBER)
+        facts = (
+            _facts(kind, columns[name], store.get("categories", {}).get(name))
+            if name in columns
+            else ()
+        )
+        yield f"  {shown(name):24} {', '.join([shown(kind), *facts])}"
     if len(names) > MOST_COLUMNS:
         yield f"  and {len(names) - MOST_COLUMNS:,} more columns"
+
+
+def _facts(kind: str, values: np.ndarray, words: list[str] | None) -> Iterator[str]:
+    is_gap = np.isnan(values)
+    if words is not None:
+        # A word such as NA stays a category of its own, and most likely marks a gap.
+        marks = np.flatnonzero(is_missing(pa.array(words, pa.string())))
+        is_gap |= np.isin(values, marks)
+        yield f"{len(words) - len(marks):,} values"
+    elif not is_gap.all():
+        low, high = np.nanmin(values), np.nanmax(values)
+        if kind.startswith(DATE):
+            yield " to ".join(str(np.datetime64(int(end), "s")) for end in (low, high))
+        else:
+            yield " to ".join(str(end).removesuffix(".0") for end in (low, high))
+    if is_gap.any():
+        yield f"{is_gap.sum():,} gaps"
 
 
 def _leaks(task: Task, store: Any) -> Iterator[str]:
@@ -78,6 +96,8 @@ def _leaks(task: Task, store: Any) -> Iterator[str]:
         return float((differences if is_quantity else differences > 0.5).double().mean())
 
     usual = error(kind.decide(kind.constant(train_y).expand(len(val_y), -1)))
+    if len(val_y) < FEWEST_ROWS or task.val.targets.equal(task.train.targets):
+        return
     for name, values in _columns(store, store.get("x")).items():
         # Ranks, since the tree would round the values to float32.
         ranks = np.unique(values, return_inverse=True)[1][:, None]
@@ -85,8 +105,6 @@ def _leaks(task: Task, store: Any) -> Iterator[str]:
             max_leaf_nodes=1024
         )
         tree.fit(ranks[rows[0].numpy()], (train_y if is_quantity else train_y.long()).numpy())
-        if (
-            error(torch.from_numpy(tree.predict(ranks[rows[1].numpy()])).view_as(val_y))
-            < LEAKS_BELOW * usual
-        ):
+        decided = torch.from_numpy(tree.predict(ranks[rows[1].numpy()])).view_as(val_y)
+        if error(decided) < LEAKS_BELOW * usual:
             yield name
