@@ -3,6 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
+import hopgt.threads  # noqa: F401
+
+# isort: split
 from hopgt import models, nn, ops, reference
 from hopgt.edges import Edges
 from hopgt.hops import Hops

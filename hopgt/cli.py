@@ -34,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _messages_shown():
             if owns_process and argv[:1] in (["train"], ["predict"], ["inspect"]):
                 _import_training()
+                _keep_to_cpu_quota()
             options = vars(_parser(argv).parse_args(argv))
             return options.pop("command")(**options) or 0
     except INPUT_ERRORS as error:
@@ -78,6 +79,16 @@ def _import_training() -> None:
     gc.freeze()
     gc.enable()
     atexit.register(gc.unfreeze)  # Or Triton reports leaks at exit.
+
+
+def _keep_to_cpu_quota() -> None:
+    """torch and Arrow count the machine's cores, though a container may use only a few."""
+    import joblib
+    import pyarrow
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), joblib.cpu_count()))
+        pyarrow.set_cpu_count(joblib.cpu_count())
 
 
 def _parser(argv: list[str]) -> argparse.ArgumentParser:
@@ -231,7 +242,8 @@ def _add_settings(
     parser: argparse.ArgumentParser, title: str, networks: list[Any], skipped: set[str]
 ) -> set[str]:
     """An option for each setting of the recipes `networks`. Gives their names."""
-    group, entries = parser.add_argument_group(title), {}
+    group = parser.add_argument_group(title)
+    entries: dict[str, Any] = {}
     for recipe in networks:
         entries |= {
             f.name: f
