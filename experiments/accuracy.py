@@ -11,65 +11,83 @@ from statistics import mean, stdev
 from typing import Any, NamedTuple
 
 from experiments import parse
-from experiments.baselines import BASELINES
+from experiments.baselines import Sage, boost
 from hopgt.data import load_graph
 from hopgt.models import MODELS
 from hopgt.train import train
+from hopgt.train.task import labelled_type
 
+SEEDS = 5
 OWN_PRESET = "the graph's own"
-SAMPLE = 32
+BOOSTING = "boosting"
+PAPERS_GRAPHS = "dblp", "acm", "acm-hgb", "freebase", "mutag"
 Cell = dict[str, Any]
 
 
-class Row(NamedTuple):
+class Column(NamedTuple):
     settings: dict[str, Any]
-    scores: str = "test"  # Or "network_test", which leaves the label walks out.
+    shows: str = "test"  # A key of the cell.
 
 
 class Table(NamedTuple):
-    rows: dict[str, Row]
-    metrics: tuple[str, ...] = ()  # Without any, the seconds of a training.
-    left_out: tuple[str, ...] = ()  # Names of graphs.
+    columns: dict[str, Column]
+    graphs: tuple[str, ...] = ()  # Empty for all.
 
 
-def paper(**settings: Any) -> Row:
-    return Row({"preset": "paper", **settings})
+def paper(**settings: Any) -> Column:
+    return Column({"preset": "paper", **settings})
 
 
-def with_and_without_walks(name: str, **settings: Any) -> dict[str, Row]:
-    return {name: Row(settings), f"{name}, no walks": Row(settings, scores="network_test")}
+def deep(blocks: int, hops: int) -> Column:
+    return Column({"model": "deep", "blocks": blocks, "block_hops": hops, "label_walks": 0})
 
 
-MODEL_ROWS = {
-    "H²Gormer, paper's model": paper(),
-    **with_and_without_walks("H²Gormer, preset", preset=OWN_PRESET),
-    **with_and_without_walks("H²Gormer, defaults"),
-    **with_and_without_walks("KA-GMN, defaults", model="kagmn"),
-    **with_and_without_walks("GCN", model="gcn"),
-    **with_and_without_walks("R-GCN", model="rgcn"),
-}
-ABLATIONS = {
-    "whole": paper(),
-    "without HI": paper(heterogeneous=False),
-    "without SI": paper(transformer=False),
-    "without LI": paper(position=False),
-    "encoder alone": paper(encoder_only=True),
-}
-HOP_STUDY = {
-    f"{hops} {kind}": paper(**settings, **({} if hops == 3 else {"hops": hops}))
-    for hops in (1, 2, 3, 4)
-    for kind, settings in (("exact", {}), ("sampled", {"max_per_hop": SAMPLE}))
-    if hops > 2 or not settings
-}
-NO_HOP_STUDY = "acm-hgb", "freebase", "mutag"  # The paper has none for them either.
 TABLES = {
-    "accuracy": Table(MODEL_ROWS, ("accuracy",)),
-    "recall / F1": Table(MODEL_ROWS, ("recall", "macro_f1")),
-    "seconds": Table({name: row for name, row in MODEL_ROWS.items() if row.scores == "test"}),
-    "ablation": Table(ABLATIONS, ("accuracy", "recall"), left_out=("acm-hgb",)),
-    "hops": Table(HOP_STUDY, ("accuracy",), NO_HOP_STUDY),
-    "hops, seconds": Table(HOP_STUDY, (), NO_HOP_STUDY),
+    "defaults": Table(
+        {
+            "hopgt": Column({}),
+            "without walks": Column({}, "network_test"),
+            "own columns": Column({}, "columns_test"),
+            "boosting": Column({"model": BOOSTING}),
+            "GraphSAGE": Column({"model": "sage"}),
+            "seconds": Column({}, "seconds"),
+        }
+    ),
+    "presets": Table(
+        {
+            "H²Gormer": Column({"preset": OWN_PRESET}),
+            "KA-GMN": Column({"model": "kagmn", "preset": OWN_PRESET}),
+        },
+        PAPERS_GRAPHS,
+    ),
+    "hops": Table(
+        {f"{hops} of 2 blocks": deep(2, hops) for hops in (1, 2, 3)},
+        ("minesweeper", "wisconsin", "acm"),
+    ),
+    "ablation": Table(
+        {
+            "whole": paper(),
+            "without HI": paper(heterogeneous=False),
+            "without SI": paper(transformer=False),
+            "without LI": paper(position=False),
+            "encoder alone": paper(encoder_only=True),
+        },
+        ("dblp", "acm", "freebase", "mutag"),
+    ),
 }
+
+
+def run(data: Any, settings: dict[str, Any]) -> Cell:
+    if settings.get("model") == BOOSTING:
+        return {"test": [boost(data, str(labelled_type(data, None)))]}
+    start = time.process_time()
+    results = train(data, device="cpu", seeds=SEEDS, **settings).results
+    return {
+        "seconds": (time.process_time() - start) / SEEDS,
+        "test": [result.test for result in results],
+        "network_test": [result.network_test for result in results],
+        "columns_test": [n.test for r in results for n in r.networks if n.name == "columns"],
+    }
 
 
 def measure(folder: Path, settings: dict[str, Any], out: Path) -> Cell:
@@ -77,31 +95,38 @@ def measure(folder: Path, settings: dict[str, Any], out: Path) -> Cell:
         settings = {**settings, "preset": folder.name}
     path = out / f"{','.join([folder.name, *(f'{k}={v}' for k, v in settings.items())])}.json"
     if not path.exists():
-        data = load_graph(folder)
-        start = time.process_time()
-        results = train(data, device="cpu", **settings).results
-        cell = {
-            "seconds": (time.process_time() - start) / len(results),
-            "test": [result.test for result in results],
-            "network_test": [result.network_test for result in results],
-        }
-        path.write_text(json.dumps(cell))
+        path.write_text(json.dumps(run(load_graph(folder), settings)))
     return json.loads(path.read_text())
 
 
-def describe(cell: Cell, scores: str, metrics: tuple[str, ...]) -> str:
-    columns = ([100 * seed[metric] for seed in cell[scores]] for metric in metrics)
-    spreads = [f"{mean(values):.1f} ± {stdev(values):.1f}" for values in columns]
-    return " / ".join(spreads) or f"{cell['seconds']:.1f}"
+def metrics_of(graph: str) -> tuple[str, ...]:
+    """Those that the graph's published results use."""
+    if graph in ("minesweeper", "tolokers", "flights"):
+        return ("auc",)
+    return {"delays": ("mae",), "imdb": ("macro_f1", "micro_f1")}.get(graph, ("accuracy",))
+
+
+def describe(cell: Cell, shows: str, graph: str) -> str:
+    if shows == "seconds":
+        return f"{cell[shows]:.0f}"
+    parts = []
+    for metric in metrics_of(graph):
+        factor, form = (1, ".3f") if metric == "mae" else (100, ".1f")
+        values = [factor * seed[metric] for seed in cell[shows]]
+        spread = f" ± {stdev(values):{form}}" if values[1:] else ""
+        parts.append(f"{mean(values):{form}}{spread}")
+    return " / ".join(parts)
 
 
 def table(title: str, graphs: list[Path], out: Path, **shared: Any) -> str:
-    rows, metrics, left_out = TABLES[title]
-    graphs = [graph for graph in graphs if graph.name not in left_out]
-    lines = [[title, *(graph.name for graph in graphs)], ["---"] * (1 + len(graphs))]
-    for name, row in rows.items():
-        cells = (measure(graph, {**row.settings, **shared}, out) for graph in graphs)
-        lines.append([name, *(describe(cell, row.scores, metrics) for cell in cells)])
+    columns, only = TABLES[title]
+    lines = [["graph", "score", *columns], ["---"] * (2 + len(columns))]
+    for graph in (graph for graph in graphs if graph.name in only or not only):
+        cells = [
+            describe(measure(graph, settings | shared, out), shows, graph.name)
+            for settings, shows in columns.values()
+        ]
+        lines.append([graph.name, " / ".join(metrics_of(graph.name)), *cells])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -111,9 +136,9 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     options = parse(parser)
     options.out.mkdir(parents=True, exist_ok=True)
-    MODELS.update(BASELINES)
+    MODELS["sage"] = Sage
     for title in options.tables:
-        print(table(title, options.graphs, options.out, seeds=5), flush=True)
+        print(table(title, options.graphs, options.out), flush=True)
 
 
 if __name__ == "__main__":

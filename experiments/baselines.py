@@ -1,4 +1,4 @@
-"""What users would try otherwise: scikit-learn's boosting, and PyG's GraphSAGE. Both are untuned."""
+"""What users would try otherwise, untuned: scikit-learn's boosting, and PyG's GraphSAGE."""
 
 from typing import Any, ClassVar, NamedTuple
 

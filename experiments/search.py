@@ -16,7 +16,7 @@ from experiments import parse
 from experiments.validation import cross_validate
 from hopgt.data import load_graph
 from hopgt.train import train
-from hopgt.train.defaults import PRESETS
+from hopgt.train.recipe import PRESETS
 
 CHOICES: dict[str, list[Any]] = {
     "hops": [1, 2, 3],
@@ -35,12 +35,12 @@ CHOICES: dict[str, list[Any]] = {
     "penalize_vectors": [False, True],
 }
 MEMBERS = 3  # A trial trains one network, and its preset an ensemble of them.
-FIXED = ("bias_gain", "label_walks", "walk_profiles", "patience")
+FIXED = {"bias_gain": 0.1, "patience": 15}
 
 
 def search(data: Any, study: optuna.Study, trials: int, preset: dict[str, Any]) -> dict[str, Any]:
     """The settings of lowest cross-validated loss. The defaults and `preset` are tried first."""
-    run = train(data, epochs=1, device="cpu")
+    run = train(data, "h2gormer", epochs=1, device="cpu")
     defaults, types = vars(run.model.settings) | vars(run.training), run.model.schema.node_types
     # Only the features of the classified type, and the input of an only type, are always kept.
     others = [t.name for t in types if t.name != run.target or (types[1:] and not t.num_features)]
@@ -48,16 +48,16 @@ def search(data: Any, study: optuna.Study, trials: int, preset: dict[str, Any]) 
     def settings(trial: optuna.trial.BaseTrial) -> dict[str, Any]:
         chosen = {name: trial.suggest_categorical(name, values) for name, values in CHOICES.items()}
         mute = [name for name in others if trial.suggest_categorical(f"mute {name}", [False, True])]
-        return {**chosen, "mute": mute, **{name: defaults[name] for name in FIXED}}
+        return {**chosen, "mute": mute, **FIXED}
 
     def loss(trial: optuna.Trial) -> float:
         blends = []
-        for fold, result in enumerate(cross_validate(data, preset="paper", **settings(trial))):
+        for fold, result in enumerate(cross_validate(data, model="h2gormer", **settings(trial))):
             blends.append(result.blend)
             trial.report(mean(blend.val_loss for blend in blends), fold)
             if trial.should_prune():
                 raise optuna.TrialPruned
-        trial.set_user_attr("accuracy", mean(blend.val_accuracy for blend in blends))
+        trial.set_user_attr("accuracy", mean(blend.val_score for blend in blends))
         return mean(blend.val_loss for blend in blends)
 
     for start in [] if study.trials else [defaults, defaults | preset]:

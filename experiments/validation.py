@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hopgt.train import train
-from hopgt.train.run import SeedResult
+from hopgt.train.results import SeedResult
 from hopgt.train.task import labelled_type, node_store
 
 FOLDS = 5

@@ -76,3 +76,18 @@ def real(name):
     return Graph(
         torch.cat(relations, 1), len(types), torch.tensor(labelled), torch.tensor(types), edge_type
     )
+
+
+TASKS = "classification", "multilabel", "regression"
+
+
+def labelled_by(task, data):
+    """A generated graph whose authors' field decides a class, two labels or a quantity."""
+    authors = data["author"]
+    if task == "multilabel":
+        authors.y = torch.stack([authors.y < 2, authors.y % 2 == 0], 1).float()
+        authors.classes = ["low", "even"]
+    elif task == "regression":
+        authors.y = 1000 + 12.5 * authors.y
+        del authors.classes
+    return data

@@ -1,10 +1,15 @@
 import csv
 import json
+import os
+import subprocess
+import sys
 from importlib import import_module
 
 import pytest
+import torch
 
 from hopgt.cli import main
+from hopgt.train import Trainer
 
 
 @pytest.fixture
@@ -105,3 +110,51 @@ def test_hop_sets_that_cannot_fit_are_refused_with_the_flag(shop, capsys, monkey
     assert "--max-per-hop" in capsys.readouterr().err
     assert not (shop / "run").exists()
     assert hopgt("train --max-per-hop 4 --epochs 1") == 0
+
+
+def test_it_says_what_it_trains_on_and_what_the_score_is_worth(shop, capsys):
+    assert hopgt("train shop --epochs 20 --out run --no-plots") == 0
+    out, err = capsys.readouterr()
+    assert "task: classification of customer, into 2 classes: a (18), b (18)" in err
+    assert "split: 36 train, 12 val, 12 test" in err
+    assert "100.00 %  (majority 50.00 %, own columns 50.00 %)" in out.splitlines()[0]
+
+    assert hopgt("predict run shop --out labels.csv") == 0
+    assert "the run knows 2 of the 2 nodes of product" in capsys.readouterr().err
+    splits = [row["split"] for row in read(shop / "labels.csv")]
+    assert splits == ["train", "train", "train", "val", "test"] * 12 + [""]
+
+
+def test_a_regression_from_tables(shop, capsys):
+    table = shop / "shop/nodes/customer.csv"
+    table.write_text(table.read_text().replace(",a,", ",10,").replace(",b,", ",250,"))
+    assert hopgt("train shop --task regression --epochs 60 --out run --json") == 0
+    assert json.loads(capsys.readouterr().out)["test_mae"][0] < 20
+    assert (shop / "run/errors.png").exists()
+    assert hopgt("predict run shop --out labels.csv") == 0
+    last = read(shop / "labels.csv")[-1]
+    assert [*last] == ["id", "label", "split"]
+    assert float(last["label"]) == pytest.approx(250, abs=25)
+
+
+def test_running_out_of_memory_is_one_line(capsys, monkeypatch):
+    monkeypatch.setattr(Trainer, "epoch", lambda *_: torch.empty(2**58))
+    assert hopgt("train") == 2
+    assert capsys.readouterr().err.splitlines()[-1].startswith("hopgt: error: out of memory")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, "3000 1"), ({"OMP_WAIT_POLICY": "active", "OMP_NUM_THREADS": "2"}, "None 2")],
+)
+def test_a_command_shares_the_machine_unless_told_otherwise(given, expected):
+    program = """
+import os, joblib, hopgt.cli, torch
+joblib.cpu_count = lambda: 1  # As under a container's quota of one core.
+hopgt.cli.main()
+print(os.environ.get("GOMP_SPINCOUNT"), torch.get_num_threads())"""
+    others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    command = [sys.executable, "-c", program, "inspect"]
+    done = subprocess.run(command, env=others | given, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == expected

@@ -5,13 +5,16 @@ from torch.nn.functional import one_hot
 from torch_geometric.data import Data
 
 from hopgt.models import Graph, Schema
-from hopgt.train import Run, Split, TrainSettings, predict, profiles, train
-from hopgt.train.label_propagation import Blend, propagate_labels
+from hopgt.train import Run, Split, predict, profiles, train
+from hopgt.train.blend import Blend
+from hopgt.train.kinds import Classification
+from hopgt.train.label_propagation import Evidence, Propagation, Walks
 from hopgt.train.walks import Walker
 from tests.support import assert_close
 from tests.test_training import QUICK, same_weights
 
 CLASSES = 3
+KIND = Classification([*"abc"])
 OPTIONS = {**QUICK, "epochs": 2}
 
 
@@ -31,10 +34,11 @@ def flat(data):
     return Graph.of(data, Schema.of(data), torch.device("cpu"))
 
 
-def evidence_of(data, walk_profiles=True):
-    known = Split(data.train_mask.nonzero()[:, 0], data.y[data.train_mask])
-    settings = TrainSettings(label_walks=4, walk_profiles=walk_profiles)
-    return propagate_labels(flat(data), known, CLASSES, settings, torch.arange(data.num_nodes))
+def evidence_of(data):
+    known, nodes = data.train_mask.nonzero()[:, 0], torch.arange(data.num_nodes)
+    walks = Walks(flat(data), 4, lambda: nodes)
+    fit = Propagation.fit(walks, Split(known, data.y[known]), KIND, profiles=True)
+    return fit and fit.evidence(walks, known, nodes)
 
 
 def test_walks_are_powers_of_the_transition_matrices():
@@ -48,10 +52,9 @@ def test_walks_are_powers_of_the_transition_matrices():
         return matrix / matrix.sum(-1, keepdim=True).clamp(min=1e-9)
 
     transitions = rows_sum_to_one(counts.sum(0)), rows_sum_to_one(rows_sum_to_one(counts).sum(0))
-    labels, y = torch.zeros(30, CLASSES + 1), one_hot(data.y[:10]).float()
-    labels[:10] = torch.cat([y - y.mean(0), torch.ones(10, 1)], 1) * 3
+    labels = torch.cat([torch.randn(10, CLASSES), torch.zeros(20, CLASSES)])
     expected = [matrix.matrix_power(k) @ labels for matrix in transitions for k in (1, 2, 3)]
-    walks = Walker(flat(data), 3).walks(torch.arange(10), y, torch.arange(30))
+    walks = Walker(flat(data), 3).walks(torch.arange(10), labels[:10], torch.arange(30))
     assert_close(torch.stack(list(walks)), torch.stack(expected))
 
 
@@ -64,29 +67,15 @@ def test_profiles_vote_by_ridge_regression_on_their_cosines(directed):
     degrees, known = edges.sum(1).clamp(min=1), torch.randperm(150)[:70]
     y = one_hot(data.y[known]).float()
 
-    def expected(sources, nodes):
-        for length in (1, 2, 4):
-            ends = (edges / degrees[:, None]).matrix_power(length) / degrees.sqrt()
-            unit = torch.nn.functional.normalize(ends)
-            ridge = Ridge(profiles.RIDGE, fit_intercept=False)
-            ridge.fit(unit[known[sources]], y[sources] - y[sources].mean(0))
-            yield torch.tensor(ridge.predict(unit[nodes])).float()
-
-    alike, nodes = profiles.Profiles(Walker(flat(data), 4), known), torch.arange(150)
-    assert_close(torch.stack([*alike.votes(y, nodes)]), torch.stack([*expected(nodes[:70], nodes)]))
-    shown, hidden = torch.arange(70).split([60, 10])
-    assert_close(
-        alike.hidden_votes(shown, y, hidden), torch.stack([*expected(shown, known[hidden])])
-    )
-
-
-@pytest.mark.parametrize("limit", ["MOST_KNOWN", "MOST_PRODUCTS"])
-def test_a_large_graph_gets_the_walks_without_profiles(limit, monkeypatch):
-    data = communities()
-    plain = evidence_of(data, walk_profiles=False)
-    assert not torch.equal(evidence_of(data), plain)
-    monkeypatch.setattr(profiles, limit, 100)
-    assert torch.equal(evidence_of(data), plain)
+    nodes = torch.arange(150)
+    alike = profiles.Profiles(Walker(flat(data), 4), nodes)
+    votes = alike.votes(known, profiles.ridge(alike.cosines(known), y).float(), nodes)
+    for length, scales, vote in zip((1, 2, 4), alike.scales, votes, strict=True):
+        unit = (edges / degrees[:, None]).matrix_power(length) / degrees.sqrt() * scales
+        norms = unit.norm(dim=1)[unit.any(1)]  # They come from 64 random directions.
+        assert ((norms - 1).abs() < 0.5).all()
+        ridge = Ridge(profiles.RIDGE, fit_intercept=False).fit(unit[known], y - y.mean(0))
+        assert_close(vote, torch.tensor(ridge.predict(unit)).float())
 
 
 def test_nodes_of_a_type_without_labels_get_the_walks_votes():
@@ -96,20 +85,22 @@ def test_nodes_of_a_type_without_labels_get_the_walks_votes():
 
 
 def test_labels_that_do_not_predict_each_other_give_no_evidence():
-    assert not evidence_of(communities(inside=0)).any()
+    assert evidence_of(communities(inside=0)) is None
 
 
 def test_a_node_that_reaches_no_label_gets_no_evidence():
     data = communities()
     data.edge_index = data.edge_index[:, (data.edge_index != 7).all(0)]
-    assert evidence_of(data).any(1).tolist() == [node != 7 for node in range(300)]
+    logits, reached = evidence_of(data)
+    assert logits.any(1).tolist() == reached[:, 0].tolist() == [node != 7 for node in range(300)]
 
 
 def test_misleading_evidence_gets_no_weight():
     y = torch.arange(300) % CLASSES
     logits = one_hot(y) + torch.randn(300, CLASSES)
-    assert Blend.fit(logits, -3.0 * one_hot(y), y).walks == 0
-    assert Blend.fit(logits, 3.0 * one_hot(y), y).val_accuracy == 1
+    reached = torch.ones(300, 1, dtype=torch.bool)
+    assert Blend.fit(KIND, logits, Evidence(-3.0 * one_hot(y), reached), y).walks == 0
+    assert Blend.fit(KIND, logits, Evidence(3.0 * one_hot(y), reached), y).val_score == 1
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -147,7 +138,8 @@ def test_another_graph_with_the_same_row_numbers_gets_the_network_alone():
     run, other = train(communities(), **OPTIONS), communities(inside=0)
     with torch.no_grad():
         alone = (run.model(other) / run.temperature).softmax(1)
-    assert_close(predict(run, other).probabilities, alone)
+    with pytest.warns(UserWarning, match="knows 0 of the 300 nodes"):
+        assert_close(predict(run, other).probabilities, alone)
 
 
 def test_labels_are_not_stored_without_walks(tmp_path):

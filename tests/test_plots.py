@@ -18,7 +18,10 @@ def test_a_run_gets_its_pictures_whatever_its_classes_are_called(tmp_path, multi
     if multi_label:
         data["author"].y = torch.rand(60, 4).round()
     train(data, **QUICK, epochs=2, out=tmp_path, plots=True)
-    assert all(imread(tmp_path / name).std() > 0.01 for name in storage.PLOTS)
+    assert all(
+        imread(tmp_path / name).std() > 0.01
+        for name in (storage.CURVES, storage.CONFUSION, storage.MAP)
+    )
     train(data, **QUICK, epochs=1, out=tmp_path, overwrite=True)
     assert not list(tmp_path.glob("*.png"))
 
@@ -38,6 +41,11 @@ def test_the_confusion_matrix_has_a_row_for_each_true_class():
         (1, 0): "2",
         (1, 1): "1",
     }
+
+
+def test_a_class_without_test_nodes_has_no_row():
+    (axes,) = plots.confusion(torch.tensor([0, 2]), torch.tensor([0, 0]), [*"abc"], "").axes
+    assert (texts(axes.get_yticklabels()), texts(axes.get_xticklabels())) == (["a"], ["a", "c"])
 
 
 def test_rare_classes_share_a_row_and_a_colour():

@@ -25,8 +25,9 @@ def test_members_learn_as_they_would_alone_and_their_logits_are_averaged():
     data = generate_graph(200, 800)
     networks = [H2Gormer(data, 4, **STEADY) for _ in range(2)]
     ensemble = Ensemble(deepcopy(networks))
-    loader, losses = Loader(ensemble, Task.of(data, ensemble.flatten(data))), []
+    task, losses = Task.of(data, ensemble.flatten(data)), []
     for model in (ensemble, *networks):
+        loader = Loader(model, task)
         losses.append(
             Trainer(model, loader, TrainSettings(), 0).backward(next(loader.steps("train")))
         )

@@ -1,5 +1,6 @@
 import csv
 import json
+from itertools import compress
 
 import pyarrow.parquet
 import pytest
@@ -97,8 +98,8 @@ def test_a_plain_data_with_several_labels(tmp_path):
     run.save(tmp_path)
     prediction = predict(tmp_path, data)
     assert prediction.test_metrics["micro_f1"] == run.metrics["test_micro_f1"][0]
-    for label, row in zip(prediction.labels, prediction.probabilities, strict=True):
-        assert label == "|".join(name for name, p in zip("01", row, strict=True) if p > 0.5)
+    given = prediction.probabilities > torch.tensor(run.blend.threshold).sigmoid()
+    assert prediction.labels == ["|".join(compress("01", row)) for row in given]
 
 
 def test_float64_as_torchs_default_dtype(tmp_path):
@@ -178,16 +179,45 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-def test_damaged_and_newer_runs_are_refused(data, tmp_path):
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("run.json", lambda run: run.update(format_version=5), "version 5"),
+        ("run.json", lambda run: run["task"]["classes"].reverse(), "run.json was changed"),
+        ("run.json", lambda run: run["results"][0]["blend"].pop(), "run.json was changed"),
+        ("ids.json", lambda ids: ids["nodes"]["venue"].pop(), "ids.json was changed"),
+    ],
+)
+def test_damaged_and_newer_runs_are_refused(data, tmp_path, file, change, cause):
     train(data, **QUICK, epochs=1, out=tmp_path)
-    description = json.loads((tmp_path / "run.json").read_text())
-    for change, cause in [({"format_version": 4}, "version 4"), ({"classes": ["a"]}, "damaged")]:
-        (tmp_path / "run.json").write_text(json.dumps(description | change))
-        with pytest.raises(ValueError, match=cause):
-            Run.load(tmp_path)
-    (tmp_path / "weights.safetensors").write_bytes(b"cut off")
-    with pytest.raises(ValueError, match=r"weights\.safetensors: is damaged"):
+    edit(tmp_path / file, change)
+    with pytest.raises(ValueError, match=cause):
         Run.load(tmp_path)
+
+
+def test_weights_that_are_cut_off_or_another_runs_are_refused(data, tmp_path):
+    first, second = (tmp_path / name / "weights.safetensors" for name in "ab")
+    for seed, file in enumerate([first, second]):
+        train(data, **QUICK, epochs=1, seed=seed, out=file.parent)
+    second.replace(first)
+    with pytest.raises(ValueError, match=r"weights\.safetensors was changed, or is another run's"):
+        Run.load(first.parent)
+    first.write_bytes(b"cut off")
+    with pytest.raises(ValueError, match=r"weights\.safetensors: is damaged"):
+        Run.load(first.parent)
+
+
+def test_a_column_that_has_moved_is_reported(data):
+    run = train(data, **QUICK, epochs=1)
+    data["paper"].x[:, 3] += 1000
+    with pytest.warns(UserWarning, match=f"{data['paper'].feature_names[3]!r} of paper has moved"):
+        predict(run, data)
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):

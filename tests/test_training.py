@@ -137,7 +137,7 @@ def loopback(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("loopback")
-def test_two_ranks_give_one_processs_gradients(tmp_path):
+def test_two_ranks_give_one_processs_gradients_and_predictions(tmp_path):
     from tests.two_ranks import measure
 
     torchrun("-m", "tests.two_ranks", tmp_path)
@@ -147,6 +147,8 @@ def test_two_ranks_give_one_processs_gradients(tmp_path):
     for rank in (first, second):
         assert_close(rank["gradients"], alone["gradients"], 1e-6)
         assert rank["val"] == pytest.approx(alone["val"])
+        for task, expected in alone["defaults"].items():
+            assert_close(rank["defaults"][task], expected, 1e-3)
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import torch
 
 from hopgt.data import generate_graph
 from hopgt.models import H2Gormer
-from hopgt.train import Loader, Task, Trainer, TrainSettings, ranks
-from hopgt.train.metrics import score_logits
+from hopgt.train import Loader, Task, Trainer, TrainSettings, predict, ranks, train
+from tests.graphs import TASKS, labelled_by
 
 
 def measure():
@@ -26,8 +26,17 @@ def measure():
         "gradients": torch.stack(gradients),
         "shares": shares,
         "planned": loader.plan.hops.targets.tolist(),
-        "val": score_logits(trainer.logits("val"), loader.task.val.y),
+        "val": loader.task.kind.score(trainer.logits("val"), loader.task.val.y),
+        "defaults": {task: default_prediction(task) for task in TASKS},
     }
+
+
+def default_prediction(task):
+    """Each rank draws its own dropout, so there is none."""
+    data = labelled_by(task, generate_graph(300, 2000))
+    run = train(data, epochs=3, blocks=2, dropout=0.0, input_dropout=0.0, device="cpu")
+    prediction = predict(run, data)
+    return prediction.probabilities if prediction.classes else torch.tensor(prediction.labels)
 
 
 if __name__ == "__main__":

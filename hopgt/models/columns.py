@@ -18,7 +18,7 @@ from hopgt.settings import redefault, setting
 
 
 class TableModel(GraphModel):
-    """Reads numbers in bins too. Input dropout and the L2 penalty spare a table: each column counts."""
+    """Also reads numbers in bins. A table gets no input dropout or L2, as each column counts."""
 
     def __init__(self, data: Any, num_classes: int, **settings: Any) -> None:
         super().__init__(data, num_classes, **settings)

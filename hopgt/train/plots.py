@@ -86,8 +86,8 @@ def confusion(decided: Tensor, y: Tensor, names: list[str], nodes: str) -> Figur
     counts = (group[y] * size + group[decided]).bincount(minlength=size**2).view(size, size)
     labels = {"title": f"Confusion on {nodes}", "xlabel": "predicted", "ylabel": "true"}
     rows, columns = counts.any(1), counts.any(0) | counts.any(1)
-    titles = ([*compress(groups, kept)] for kept in (rows, columns))
-    return _heat_map(counts[rows][:, columns], *titles, **labels)
+    true, given = ([*compress(groups, kept)] for kept in (rows, columns))
+    return _heat_map(counts[rows][:, columns], true, given, **labels)
 
 
 def errors(predicted: Tensor, actual: Tensor, nodes: str) -> Figure:

@@ -119,7 +119,7 @@ def predict(
             "those of training"
         )
 
-    evidence = Evidence.none(*logits.shape, logits.device)
+    evidence = Evidence.none(len(ids), run.task.outputs, logits.device)
     rows = positions(run.known.ids, comparable).to(graph.device)
     if run.propagation and (rows >= 0).any():
         # From those of the run's training nodes that are in this graph, never from its own labels.

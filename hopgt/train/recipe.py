@@ -45,7 +45,7 @@ def networks_of(model: str) -> tuple[str, ...]:
 
 
 def setting_names(model: str) -> set[str]:
-    kinds = [TrainSettings, *(MODELS[name].settings_type for name in networks_of(model))]
+    kinds: list[Any] = [TrainSettings, *(MODELS[name].settings_type for name in networks_of(model))]
     return {entry.name for kind in kinds for entry in fields(kind)}
 
 

@@ -172,7 +172,7 @@ class Checkpoint:
 
     def resume(self, saved: Saved | None, overwrite: bool) -> Saved | None:
         """`saved`, if it is of this training."""
-        began = saved.notes["identity"] if saved else {}
+        began = _as_read_back(saved.notes["identity"]) if saved else {}
         for name, value in self.identity.items() if saved else ():
             if began.get(name) != value:
                 if overwrite:
