@@ -43,6 +43,9 @@ struct Float16 {
 #elif defined(__AVX2__)
   static Floats widen(HalfBits value) { return _mm256_cvtph_ps((__m128i)value); }
   static HalfBits narrow(Floats value) { return (HalfBits)_mm256_cvtps_ph(value, 0); }
+#elif defined(__aarch64__)
+  static Floats widen(HalfBits value) { return vcvt_f32_f16((float16x4_t)value); }
+  static HalfBits narrow(Floats value) { return (HalfBits)vcvt_f16_f32(value); }
 #else
   static constexpr uint32_t kRebias = (127 - 15) << 23;
   // The floats just above 1/2 are 2^-24 apart, as the subnormal halves are.

@@ -25,6 +25,9 @@ HOPGT_INLINE unsigned at_most(V a, V b) {
   return kSingle ? _mm256_movemask_ps((__m256)(a <= b)) : _mm256_movemask_pd((__m256d)(a <= b));
 #elif defined(__SSE2__)
   return kSingle ? _mm_movemask_ps((__m128)(a <= b)) : _mm_movemask_pd((__m128d)(a <= b));
+#elif defined(__aarch64__)
+  return kSingle ? vaddvq_u32((uint32x4_t)(a <= b) & uint32x4_t{1, 2, 4, 8})
+                 : vaddvq_u64((uint64x2_t)(a <= b) & uint64x2_t{1, 2});
 #else
   unsigned bits = 0;
   for (int lane = 0; lane < kSize<V>; ++lane) bits |= (a[lane] <= b[lane]) << lane;
@@ -43,13 +46,15 @@ HOPGT_INLINE unsigned negative(Ints values) {
 #endif
 }
 
-// For each set of lanes, the 32-bit words that they hold, a byte each.
-template <int Lanes>
-inline constexpr auto kChosenWords = [] {
-  std::array<uint64_t, 1 << Lanes> table{};
+// For each set of lanes, the parts of the vector that they hold. An `Entry` has a byte for each
+// part: 8 words for AVX2's permutation, or 16 bytes for NEON's.
+template <int Lanes, class Entry>
+inline constexpr auto kChosenParts = [] {
+  constexpr int kParts = sizeof(Entry);
+  std::array<Entry, 1 << Lanes> table{};
   for (int bits = 0; bits < 1 << Lanes; ++bits) {
-    for (int word = 7; word >= 0; --word) {
-      if (bits >> (word * Lanes / 8) & 1) table[bits] = table[bits] << 8 | word;
+    for (int part = kParts - 1; part >= 0; --part) {
+      if (bits >> (part * Lanes / kParts) & 1) table[bits] = table[bits] << 8 | part;
     }
   }
   return table;
@@ -65,8 +70,12 @@ HOPGT_INLINE int store_chosen(Scalar<V>* to, V values, unsigned bits) {
                            : (V)_mm512_mask_compress_epi64(words, bits, words));
   return std::popcount(bits);
 #elif defined(__AVX2__)
-  const __m128i words = _mm_cvtsi64_si128(kChosenWords<kSize<V>>[bits]);
+  const __m128i words = _mm_cvtsi64_si128(kChosenParts<kSize<V>, uint64_t>[bits]);
   store(to, (V)_mm256_permutevar8x32_epi32((__m256i)values, _mm256_cvtepu8_epi32(words)));
+  return std::popcount(bits);
+#elif defined(__aarch64__)
+  const auto bytes = std::bit_cast<uint8x16_t>(kChosenParts<kSize<V>, __uint128_t>[bits]);
+  store(to, (V)vqtbl1q_u8((uint8x16_t)values, bytes));
   return std::popcount(bits);
 #else
   int count = 0;

@@ -8,8 +8,10 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __SSE2__
+#if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define HOPGT_INLINE inline __attribute__((always_inline))
@@ -36,7 +38,7 @@ struct FlushSubnormals {
   const unsigned before = _mm_getcsr();
 };
 #else
-struct FlushSubnormals {};
+struct FlushSubnormals {};  // Arm's flag would also zero subnormal inputs, so it is left alone.
 #endif
 
 template <class T>
@@ -169,6 +171,9 @@ HOPGT_INLINE bool any(V bits) {
 #endif
 #ifdef __AVX2__
   if constexpr (sizeof(V) == 32) return !_mm256_testz_si256((__m256i)bits, (__m256i)bits);
+#endif
+#ifdef __aarch64__
+  if constexpr (sizeof(V) == 16) return vmaxvq_u32((uint32x4_t)bits) != 0;
 #endif
   return fold<1>(bits, [](auto a, auto b) { return a | b; })[0] != 0;
 }
