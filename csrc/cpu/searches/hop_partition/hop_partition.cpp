@@ -1,3 +1,5 @@
+// Picks a route for each group of targets, and runs the passes that count and fill the sets.
+// docs/hop-partition.md describes the routes.
 #include "cpu/searches/hop_partition/hop_partition.h"
 
 #include <atomic>
@@ -74,8 +76,8 @@ void count_members(const Frontier<Words>& frontier, int64_t num_nodes, int64_t k
   }
 }
 
-// Whether targets are better searched one at a time. Together they gain where they reach the same
-// nodes at the same hop: in much of the graph, or where paths cross, as on a grid or in molecules.
+// Whether to search the targets one at a time. Searching them together only pays if they reach the
+// same nodes at the same hop: if they reach much of the graph, or if paths cross, as on a grid.
 bool share_little(const InEdges& graph, const View& targets, int64_t num_hops, Searcher& searcher) {
   constexpr int kProbes = 16;
   const int64_t rows = targets.shape[0], num_nodes = graph.num_rows();
@@ -108,7 +110,7 @@ bool count_alone(const HopSearch& search, std::span<const int64_t> rows, LoneSea
     }
     alone.run(target, search.num_hops, budget += allowance,
               [&](int64_t hop, std::span<int32_t> nodes) {
-                counts[hop] = std::min(std::ssize(nodes), search.keep);
+                counts[hop] = std::min<int64_t>(nodes.size(), search.keep);
                 if (keeps &= kept.nbytes() + 4 * counts[hop] < room)
                   filler.keep(row, hop, nodes, kept);
               });

@@ -64,7 +64,7 @@ std::vector<std::vector<int32_t>> assign(const Graph& graph, Side side,
   constexpr int64_t kRows = 256;
   std::vector<int32_t> cell_of(ids.size());
   std::vector<float> distances(ids.size());
-  parallel_for(ceil_div(std::ssize(ids), kRows), threads, [&](int64_t task, int) {
+  parallel_for(ceil_div<int64_t>(ids.size(), kRows), threads, [&](int64_t task, int) {
     const int64_t first = task * kRows, size = std::min(kRows, std::ssize(ids) - first);
     const Quantized rows(graph, side, ids.subspan(first, size), origin, 1);
     RowEstimates estimates(rows, seeds);
