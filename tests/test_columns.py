@@ -36,6 +36,7 @@ def seconds(*parts):
         (["red", " Red", "", "blue"], ["red", "red", None, "blue"]),
         (["NA", "DE", "None"], ["na", "de", "none"]),
         (["0", "1", "2", "3+", "few", "many", "some"], [*"012", "3+", "few", "many", "some"]),
+        (["10-19", "20-29"], ["10-19", "20-29"]),
         (["ab", "ａｂ", "ab\0"], ["ab"] * 3),
         (["one\nline, or two", "x"], ["one\nline, or two", "x"]),
         (pa.array(["02134", None, "7"]), ["02134", None, "7"]),
@@ -71,6 +72,7 @@ def test_a_column_is_left_out_and_reported(read, cells, cause):
     [
         (["1", "", "NA", "null", "NaN", "\\N", ".", "2.5"], [1, *[None] * 6, 2.5]),
         (["True", "false", ""], [1, 0, None]),
+        (pa.array([-128, None], pa.int8()), [-128, None]),
         (pa.array([True, None]), [1, None]),
         (pa.array([Decimal("1.25"), None]), [1.25, None]),
         (pa.array([timedelta(minutes=2), None]), [120, None]),
@@ -98,9 +100,10 @@ def test_large_numbers_keep_their_differences(read, values):
     assert cells_of(read(values), "f") == cells_of(read(pa.array(values)), "f") == values
 
 
-def test_differences_past_float64_are_reported(read):
+@pytest.mark.parametrize("form", [list, pa.array])
+def test_differences_past_float64_are_reported(read, form):
     with pytest.warns(UserWarning, match="'f' has over 15 digits"):
-        read([10**18, 10**18 + 1])
+        read(form([10**18, 10**18 + 1]))
 
 
 def test_a_word_among_numbers_is_blamed(read):
@@ -165,6 +168,7 @@ def test_rounded_keys_are_reported(read, cells):
         ["29/02/2024", "NA", "01/03/2024"],
         ["2/29/24", "", "3/1/24"],
         ["29.02.2024", "", "01.03.2024"],
+        ["2024-02-29 00:00:00 UTC", "", "2024-03-01 00:00:00 UTC"],
         ["29-Feb-24", "", "1-Mar-24"],
         ["February 29, 2024", "", "March 1, 2024"],
         ["2024-02-29T01:00+01:00", "", "2024-03-01T00:00:00Z"],
@@ -198,9 +202,14 @@ def test_an_ambiguous_date_is_refused(read, cells, forms):
         read(cells)
 
 
-def test_an_impossible_date_is_blamed(read):
-    with pytest.raises(ValueError, match="row 22: the feature 'f' is '2023-02-30', not a date"):
-        read([f"2023-01-{day}" for day in range(10, 30)] + ["2023-02-30"])
+def test_a_date_that_starts_with_its_year_is_not_ambiguous(read):
+    assert cells_of(read(["2024-01-02 10:00:00 UTC"]), "f") == [seconds(2024, 1, 2, 10)]
+
+
+@pytest.mark.parametrize("cell", ["2023-02-30", "now"])
+def test_an_impossible_date_is_blamed(read, cell):
+    with pytest.raises(ValueError, match=f"row 22: the feature 'f' is '{cell}', not a date"):
+        read([f"2023-01-{day}" for day in range(10, 30)] + [cell])
 
 
 def test_a_short_year_in_the_future_is_reported(read):

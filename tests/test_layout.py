@@ -2,7 +2,9 @@
 
 import re
 import shutil
+from uuid import UUID
 
+import pyarrow as pa
 import pytest
 
 from hopgt.data import read_tables
@@ -154,7 +156,12 @@ def test_paths_stay_inside_the_folder(tmp_path, path):
 
 @pytest.mark.parametrize(
     ("ids", "keys"),
-    [("id\n1\n2\n", "2.0,1.0"), ("id\n1.0\n2.0\n", "2,1"), ({"id": [1.0, 2.0]}, "2,1.00")],
+    [
+        ("id\n1\n2\n", "2.0,1.0"),
+        ("id\n1.0\n2.0\n", "2,1"),
+        ({"id": [1.0, 2.0]}, "2,1.00"),
+        ("id\n1\n1e+05\n", "1e+05,1"),
+    ],
 )
 def test_keys_written_as_floats_match(tmp_path, ids, keys):
     name = "nodes/n.parquet" if isinstance(ids, dict) else "nodes/n.csv"
@@ -175,6 +182,29 @@ def test_keys_that_changed_on_their_way(tmp_path, edges, message):
     files = {"nodes/n.csv": "id\n007\n9007199254740992\n9007199254740993\n", name: edges}
     with pytest.raises(ValueError, match=re.escape(message)):
         read_tables(write(tmp_path, files))
+
+
+@pytest.mark.skipif(not hasattr(pa, "uuid"), reason="Arrow before 18 has no UUIDs")
+def test_uuids_are_keys(tmp_path):
+    ids = [UUID(int=0), UUID(int=2**127)]
+    files = {
+        "nodes/n.parquet": {"id": pa.array([key.bytes for key in ids], pa.uuid())},
+        "edges/n__to__n.csv": f"src,dst\n{ids[1]},{ids[0]}\n",
+    }
+    assert read_tables(write(tmp_path, files))["to"].edge_index.tolist() == [[1], [0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\nx,2\ny,4\nTotal,6\n", "row 4: 'Total' is a row of totals"),
+        ("a,b\nx,p\na,b\n", "row 3: the header is repeated"),
+        ("1,2.5\n3,4\n", "row 1: expected a header, found only numbers"),
+    ],
+)
+def test_stray_rows_of_a_table_without_ids(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, 'nodes.n.file = "n.csv"', {"n.csv": content})
 
 
 def test_nycflights13_as_it_comes(tmp_path):

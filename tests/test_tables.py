@@ -40,6 +40,7 @@ def header(change):
 VARIANTS = {
     "clean": str,
     "semicolons": lambda text: text.replace(",", ";"),
+    "bars": lambda text: text.replace(",", "|"),
     "tabs": lambda text: text.replace(",", "\t"),
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "tabs and decimal commas": lambda text: text.replace(",", "\t").replace(".", ","),
@@ -105,6 +106,7 @@ BAD_NODES = [
     ('"A\ntitle"\nid,a\nx,1\n,2\n', "row 4: the id is empty"),
     ("Title\nid,a\nx,1\n\ny,2,3\n", "row 5: expected 2 cells as in the header, found 3"),
     ("id,a,b\nx,1,2\ny,2\n", "row 3: expected 3 cells as in the header, found 2"),
+    ("id\n1.23457E+11\n", "row 2: the id '1.23457E+11' may have been rounded"),
     ("id,a\nx,1e40\n", "row 2: the feature 'a' is '1e40'"),
     ('id,a\nx,5\ny,"1,234"\n', "row 3: '1,234' in column 'a' may have a thousands separator"),
     ("id;a\nx;5\ny;1.234\n", "row 3: '1.234' in column 'a' may have a thousands separator"),
@@ -144,6 +146,7 @@ BAD_NODES = [
 
 
 @pytest.mark.parametrize(("content", "message"), BAD_NODES, ids=[case[1] for case in BAD_NODES])
+@pytest.mark.filterwarnings("ignore:.*is no number")
 def test_bad_node_table(tmp_path, content, message):
     with pytest.raises(ValueError, match=rf"^\S*user\.\w+[,:] .*{re.escape(message)}.*\Z"):
         read_nodes(tmp_path, content)

@@ -16,6 +16,7 @@ _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _LOOKS_TEMPORAL = (
     rf"(?i)^\d{{1,4}}([-/.]\d\d?[-/.]\d|-\d\d$|:\d\d)|\d.*{_MONTH}.*\d|{_MONTH}.*\d{{4}}"
 )
+FULL_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\w{1,3}[-/.]\d{4}|\d\d?/\d\d?/\d\d)"
 _CLOCKS = "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"
 _DAYS = [
     *(f"%{a}{s}%{b}{s}%{year}" for (a, b), s, year in product(("dm", "md"), "/.-", "Yy")),
@@ -29,7 +30,10 @@ def parse_dates(distinct: pa.Array, form: str) -> np.ndarray:
     import pandas  # It takes a while to load, and most tables have no dates.
 
     found = pandas.to_datetime(distinct.to_pandas(), format=form, errors="coerce", utc=True)
-    seconds = seconds_of(pa.array(found))
+    # pandas reads "now" and "today" under any form.
+    seconds = np.where(
+        cells.matches(distinct, "^(now|today)$"), np.nan, seconds_of(pa.array(found))
+    )
     return seconds % 86400 if form in _CLOCKS else seconds  # As Parquet has a time of day.
 
 
@@ -60,7 +64,8 @@ def readings(distinct: pa.Array) -> dict[str, np.ndarray]:
         forms = [ISO] if fits(ISO) else [*filter(fits, _FORMATS)]
         if not forms:
             guesses = (guess_datetime_format(sample[0].as_py(), first) for first in (True, False))
-            forms = [form for form in guesses if form and fits(form)]
+            # Nobody writes the year, the day and then the month.
+            forms = [form for form in guesses if fits(form) and not re.match("%Y.?%d", form)]
     found = {form: parse_dates(distinct, form) for form in forms}
     for form, values in [*found.items()]:
         # 24/01/31 may start with its year. It is in doubt if that brings the dates closer together.

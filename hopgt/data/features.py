@@ -148,7 +148,7 @@ class _Reader:
         table = self.table
         if not (readings := dates.readings(column.filled)):
             cause = "looks like a date, but no one form fits the column, so it is read as text"
-            self._warn(name, ~column.is_gap[column.of_row], cause)
+            self._warn(name, cells.matches(column.distinct, dates.FULL_DATE)[column.of_row], cause)
             self._add_category(name, column)
             return
         (form, values), *others = readings.items()
@@ -177,17 +177,17 @@ class _Reader:
 
     def _holds_names(self, name: str, values: np.ndarray) -> bool:
         """Whole numbers that a header calls keys, or that are written with leading zeros."""
-        # Zeros and ones are a flag, such as the word "code" in a bag of words.
-        if not numbers.are_whole(values) or not (values > 1).any():
-            return False
         header = self.table.headers[name]
-        if _NAMES_A_KEY.search(header) and not _ENDS_LIKE_A_KEY.search(header):
-            return True
-        if not self.table.separator:
+        is_key = _NAMES_A_KEY.search(header) and not _ENDS_LIKE_A_KEY.search(header)
+        # Zeros and ones are a flag, such as the word "code" in a bag of words.
+        if not (is_key or self.table.separator) or not (values > 1).any():
             return False
+        return numbers.are_whole(values) and (bool(is_key) or self._is_padded(name, values))
+
+    def _is_padded(self, name: str, values: np.ndarray) -> bool:
+        """To three digits or more, since months and hours are padded to two."""
         text = pc.ascii_ltrim_whitespace(self.table.columns[name])
         suspects = np.asarray(pc.starts_with(text, "0")) & (values >= 1)
-        # Months and hours are padded to two digits.
         return bool(
             suspects.any() and cells.matches(text.filter(pa.array(suspects)), r"^0\d\d+\s*$").any()
         )
@@ -210,7 +210,7 @@ class _Reader:
         if name in self.found.numbers:
             raise ValueError(f"{table.path}: two features are named {name!r}; rename a column")
         largest = np.abs(values).max(initial=0)
-        if not largest < 2**53:  # Gaps lead here too.
+        if not largest < 2.0**53:  # Gaps lead here too.
             table.refuse(
                 np.abs(values) > np.finfo(np.float32).max,
                 lambda i: (
@@ -220,7 +220,9 @@ class _Reader:
             )
             if np.isnan(largest):
                 self.found.kinds.setdefault(name, NUMBER)
-            if (np.abs(values) >= 2**53).any() and np.nanmax(values) - np.nanmin(values) < 2**20:
+            if (np.abs(values) >= 2.0**53).any() and np.nanmax(values) < np.nanmin(
+                values
+            ) + 2.0**20:
                 message = (
                     f"{table.path}: column {name!r} has over 15 digits, and the last are rounded"
                 )

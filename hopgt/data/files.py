@@ -197,7 +197,7 @@ def _read_parquet(path: Path, required: Sequence[str]) -> Table:
         tables.append(table)
     table = pa.concat_tables(tables, promote_options="permissive") if tables[1:] else tables[0]
     _check_header(path, required, [*table.column_names, *lists])
-    columns, headers = _named(path, table.column_names, table.columns)
+    columns, headers = _named(path, table.column_names, [*map(_uuids_as_text, table.columns)])
     batches = (
         batch[0]
         for part in paths
@@ -210,6 +210,12 @@ def _read_parquet(path: Path, required: Sequence[str]) -> Table:
     return Table(
         path, columns, headers, range(1, total + 1), None, batches if lists else None, parts
     )
+
+
+def _uuids_as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if getattr(column.type, "extension_name", "") != "arrow.uuid":
+        return column
+    return pa.chunked_array([[cell and str(cell) for cell in column.to_pylist()]], pa.string())
 
 
 def _read_csv(path: Path, required: Sequence[str]) -> Table:
@@ -247,6 +253,7 @@ def _read_csv(path: Path, required: Sequence[str]) -> Table:
             ).slice(1)
     except pa.ArrowInvalid as error:
         if not ragged:
+            _refuse_open_quote(path, separator)
             raise (_encoding_error(path) if "UTF8" in str(error) else error) from None
     if ragged or any(map(_may_span_lines, table.columns)):
         _refuse_open_quote(path, separator)
@@ -294,7 +301,7 @@ def _find_separator(lines: list[str], required: Sequence[str]) -> str:
     # The sniffer chooses among those that the header could have, so that odd ids cannot mislead it.
     found = [sum(column_name(name) in line.lower() for name in required) for line in lines]
     headers = "".join(line for line, n in zip(lines, found, strict=True) if n == max(found))
-    choices = [separator for separator in SEPARATORS if separator in headers] or [","]
+    choices = [separator for separator in SEPARATORS if separator in headers] or ["|"]
     sample = "".join(line[:10_000].rstrip("\n") + "\n" for line in lines).replace("\0", "")
     try:
         dialect = clevercsv.Sniffer().sniff(sample, choices)
@@ -326,6 +333,9 @@ def _find_header(path: Path, required: Sequence[str]) -> tuple[str, list[str], i
     cells = max(rows, key=fit)
     above = rows[: rows.index(cells)]
     _check_header(path, required, cells)
+    # pandas names columns 0, 1, 2 and so on.
+    if not wanted and cells[0] != "0" and all(re.fullmatch(r"[-\d.,]+", cell) for cell in cells):
+        raise ValueError(f"{path}, row {len(above) + 1}: expected a header, found only numbers")
     for row, other in enumerate(above, 1):
         if len(other) == len(cells) and sum(bool(cell.strip()) for cell in other) > 1:
             raise ValueError(

@@ -24,7 +24,7 @@ def check_ids(table: Table, name: str, ids: pa.Array, problems: Problems) -> Non
         table.refuse(is_empty, lambda _: "the id is empty")
     if table.separator:
         with problems.noted():
-            _refuse_stray_rows(table, name, ids)
+            _refuse_odd_ids(table, ids)
     earliest = cells.positions(ids, ids)
     table.refuse(
         (earliest != np.arange(len(ids))) & ~is_empty,
@@ -32,9 +32,7 @@ def check_ids(table: Table, name: str, ids: pa.Array, problems: Problems) -> Non
     )
 
 
-def _refuse_stray_rows(table: Table, name: str, ids: pa.Array) -> None:
-    """Lines of a text file that have the right number of cells, and yet are no nodes."""
-
+def _refuse_odd_ids(table: Table, ids: pa.Array) -> None:
     def cause(index: int) -> str:
         text = ids[index].as_py()
         return (
@@ -43,12 +41,9 @@ def _refuse_stray_rows(table: Table, name: str, ids: pa.Array) -> None:
             else f"the id {text!r} {WAS_ROUNDED}"
         )
 
-    table.refuse(cells.matches(ids, f"^(```+|~~~+)$|{ROUNDED}"), cause)
-    index = cells.first(pc.equal(pc.utf8_lower(ids), name.lower()))
-    if index is not None and len(table.columns) > 1:  # Alone, it may be a word of a vocabulary.
-        row = {name.lower(): column[index].as_py() for name, column in table.columns.items()}
-        if all(cell.strip().lower() == name for name, cell in row.items()):
-            raise table.error(index, "the header is repeated; remove it")
+    is_odd = cells.matches(ids, f"^(```+|~~~+)$|{ROUNDED}")
+    if is_odd.any():  # R writes the round number 100000 as 1e+05, which is exact.
+        table.refuse(is_odd & ~cells.matches(ids, r"^\d(\.\d{1,3})?e\+(0\d|1[0-4])$"), cause)
 
 
 def _refuse_inexact_floats(table: Table, name: str) -> None:

@@ -84,7 +84,7 @@ def _has_label_sets(table: Table, text: pa.Array, labelled: np.ndarray) -> bool:
 def split_columns(table: Table) -> dict[str, int | None]:
     """`split`, and masks such as PyG's `train_mask` with the part that each marks."""
     columns: dict[str, int | None] = {"split": None} if "split" in table.columns else {}
-    for name in table.columns:
+    for name in (name for name in table.columns if "mask" in name.lower()):
         word, masks = re.subn(r"^masks?|masks?$", "", re.sub(r"[\W\d_]", "", name.lower()))
         if masks and word in SPLIT_WORDS:
             columns[name] = SPLIT_WORDS[word]

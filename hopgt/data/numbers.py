@@ -23,10 +23,10 @@ def is_numeric(kind: pa.DataType) -> bool:
 def plain_numbers(table: Table, name: str, marks: "DecimalMarks") -> np.ndarray | None:
     """The quick way, for a column that Arrow can convert as it is. Gaps are NaN."""
     column = table.columns[name]
+    if pa.types.is_integer(column.type) or pa.types.is_float32(column.type):
+        return column.to_numpy()
     if not (table.separator or is_numeric(column.type)):
         return None
-    if pa.types.is_float32(column.type):
-        return np.asarray(column)
     try:
         values = np.asarray(column.cast(pa.float64(), safe=False))
     except pa.ArrowException:
@@ -40,6 +40,8 @@ def parse_numbers(distinct: pa.Array) -> tuple[np.ndarray, pa.Array]:
     text = pc.replace_substring(pc.ascii_lower(distinct), "−", "-")
     if pc.any(pc.is_in(text, _TRUTHS)).as_py():
         return np.asarray(pc.index_in(text, _TRUTHS).cast(pa.float64())), text
+    if not cells.matches(text, r"\d|inf").any():
+        return np.full(len(text), np.nan), text
     # One unit throughout changes no comparison.
     units = [unit for unit in "$€£¥%" if pc.any(pc.match_substring(text, unit)).as_py()]
     # Beside 5%, a bare 0.05 may be the same share.
@@ -64,7 +66,7 @@ def needs_float64(values: np.ndarray) -> bool:
     """Whether float32 would move a value by a half, or by 0.1 % of their range."""
     if values.dtype == np.float32 or not len(values):
         return False
-    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    low, high = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
     largest = max(-low, high)
     if largest > 2**24 and (np.abs(values.astype(np.float32) - values) >= 0.5).any():
         return True

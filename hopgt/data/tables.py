@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from torch_geometric.data import HeteroData
 
-from hopgt.data import numbers
+from hopgt.data import numbers, strays
 from hopgt.data.features import CATEGORY, DATE, NUMBER, Features, read_features
 from hopgt.data.fields import set_labels, set_relations
 from hopgt.data.files import INDEX, EmptyFileError, Table, read_table
@@ -97,8 +97,10 @@ class _Folder:
                 )
             if table.vectors and (x := numbers.vector_features(table, table.vectors)).size:
                 store.x = torch.from_numpy(x)
-            if features.numbers:
-                _refuse_totals(table, store)
+        if heading := table.named(entry.id) or next(iter(table.columns), ""):
+            with self.problems.noted():
+                strays.refuse_repeated_header(table, heading)
+                strays.refuse_totals(table, heading, features.numbers)
         if label in table.columns:
             self._read_labels(table, label, splits, store)
         return [((name, column, other), entry, table) for column, other in entry.links.items()]
@@ -199,10 +201,3 @@ def _set_ids(store: Any, ids: Ids) -> None:
             store[key] = torch.cat([values, values.new_full((added, *values.shape[1:]), fill)])
     if "x" in store:
         store.kinds = store.get("kinds", {})
-
-
-def _refuse_totals(table: Table, store: Any) -> None:
-    if len(table) > 2 and store.ids[-1].lower().rstrip(":") in ("total", "grand total", "sum"):
-        last, sums = store.x[-1], store.x[:-1].nansum(0)
-        if (torch.isclose(last, sums, rtol=1e-3) & (last != 0)).any():
-            raise table.error(-1, f"{store.ids[-1]!r} is a row of totals, not a node; remove it")
