@@ -18,8 +18,9 @@ _LOOKS_TEMPORAL = (
 )
 FULL_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\w{1,3}[-/.]\d{4}|\d\d?/\d\d?/\d\d)"
 _CLOCKS = "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"
+_ORDERS = ("%d", "%m"), ("%m", "%d")
 _DAYS = [
-    *(f"%{a}{s}%{b}{s}%{year}" for (a, b), s, year in product(("dm", "md"), "/.-", "Yy")),
+    *(mark.join([*day, year]) for day, mark, year in product(_ORDERS, "/.-", ("%Y", "%y"))),
     *("%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %Y", "%B %Y"),
 ]
 _FORMATS = [*_DAYS, *(f"{day} {clock}" for day in _DAYS for clock in _CLOCKS), *_CLOCKS]

@@ -109,8 +109,8 @@ class _Reader:
             self._add_dates(name, dates.seconds_of(stored), dates.ISO)
         elif kind and kind.startswith(DATE):
             column, form = _Column(table, name), kind.removeprefix(DATE)
-            values = dates.parse_dates(column.filled, form)
-            self._add_dates(name, self._complete(name, column, values, f"a date as {form}"), form)
+            seconds = dates.parse_dates(column.filled, form)
+            self._add_dates(name, self._complete(name, column, seconds, f"a date as {form}"), form)
         elif (values := numbers.plain_numbers(table, name, self.marks)) is None:
             self._read_text(name, _Column(table, name), kind)
         elif kind is None and self._holds_names(name, values):

@@ -49,9 +49,9 @@ class _Folder:
 
     def read(self, directed: bool) -> HeteroData:
         links = []
-        for name, entry in self.layout.nodes.items():
+        for name, nodes in self.layout.nodes.items():
             with self.problems.noted():
-                links += self._read_nodes(name, entry)
+                links += self._read_nodes(name, nodes)
         # Added nodes come first, so that no other table finds them unknown.
         work = [*links, *((r, entry, None) for r, entry in self.layout.edges.items())]
         for relation, entry, table in sorted(work, key=lambda item: item[1].unknown_ids != "add"):
