@@ -49,7 +49,7 @@ TABLES = {
             "without walks": Column({}, "network_test"),
             "own columns": Column({}, "columns_test"),
             "boosting": Column({"model": BOOSTING}),
-            "GraphSAGE": Column({"model": "sage"}),
+            "GraphSAGE": Column({"model": "sage", "seeds": 1}),
             "seconds": Column({}, "seconds"),
         }
     ),
@@ -81,9 +81,9 @@ def run(data: Any, settings: dict[str, Any]) -> Cell:
     if settings.get("model") == BOOSTING:
         return {"test": [boost(data, str(labelled_type(data, None)))]}
     start = time.process_time()
-    results = train(data, device="cpu", seeds=SEEDS, **settings).results
+    results = train(data, device="cpu", **{"seeds": SEEDS} | settings).results
     return {
-        "seconds": (time.process_time() - start) / SEEDS,
+        "seconds": (time.process_time() - start) / len(results),
         "test": [result.test for result in results],
         "network_test": [result.network_test for result in results],
         "columns_test": [n.test for r in results for n in r.networks if n.name == "columns"],

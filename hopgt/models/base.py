@@ -53,6 +53,10 @@ class GraphModel(nn.Module, ABC):
     settings_type: ClassVar[type[ModelSettings]]
     training_defaults: ClassVar[dict[str, Any]] = {}
     """Replace those of `TrainSettings` for this model."""
+    # These choose the batch size, unless it is set. A few hops from a batch reach much of most
+    # graphs, and then a step costs the same at any size.
+    smallest_batch: ClassVar[int] = 1024
+    steps_per_epoch: ClassVar[int] = 16
 
     def __init__(self, data: Any, num_classes: int, **settings: Any) -> None:
         """`data` is a `HeteroData`, a `Data` or a `Schema`. It fixes the feature scaling."""

@@ -67,8 +67,8 @@ class ColumnsNetwork(TableModel):
 
     settings_type = ColumnsSettings
     settings: ColumnsSettings
+    smallest_batch, steps_per_epoch = 256, 80
     training_defaults: ClassVar[dict[str, Any]] = {
-        "batch_size": 256,
         "label_smoothing": 0.0,
         "patience": 20,
         "min_gain": 0.001,

@@ -84,5 +84,7 @@ def _quantiles(column: Tensor) -> list[float]:
     if not len(column):
         return []
     sample = column[:: -(-len(column) // _SAMPLED_ROWS)].sort().values
-    inner = sample[torch.arange(1, BINS) * len(sample) // BINS]
+    inner = sample.unique_consecutive()
+    if len(inner) > 2 * BINS:  # Fewer values, such as years, get a bin each.
+        inner = sample[torch.arange(1, BINS) * len(sample) // BINS]
     return torch.cat([inner, torch.stack(column.aminmax())]).unique().tolist()

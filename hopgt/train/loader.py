@@ -8,13 +8,13 @@ from torch import Tensor
 
 from hopgt.models import GraphModel, Output
 from hopgt.train import ranks
+from hopgt.train.ensemble import members_of
 from hopgt.train.task import Task
 
 # Test targets come first: a sampled set depends on its row, and prediction plans them alone.
 _PLAN_ORDER = ("test", "val", "train")
 
-# A few hops from a batch reach much of most graphs, and then a step costs the same at any size.
-SMALLEST_BATCH, LARGEST_BATCH, STEPS_PER_EPOCH = 1024, 16384, 16
+LARGEST_BATCH = 16384
 
 
 class Step(NamedTuple):
@@ -27,8 +27,9 @@ class Loader:
     """Serves every model that has the settings of `model`, whatever its weights."""
 
     def __init__(self, model: GraphModel, task: Task, batch_size: int | None = None) -> None:
-        share = -(-len(task.train.targets) // STEPS_PER_EPOCH)
-        self.batch_size = batch_size or min(max(share, SMALLEST_BATCH), LARGEST_BATCH)
+        network = members_of(model)[0]
+        share = -(-len(task.train.targets) // network.steps_per_epoch)
+        self.batch_size = batch_size or min(max(share, network.smallest_batch), LARGEST_BATCH)
         self.model, self.task = model, task
         self.rank, self.ranks = ranks.rank(), ranks.count()
         owned = [getattr(task, split).targets[self.rank :: self.ranks] for split in _PLAN_ORDER]

@@ -24,7 +24,6 @@ from hopgt.models.graph import in_fitted_order
 from hopgt.models.parts import is_hetero, node_ids, read_parts
 from hopgt.train import marks
 from hopgt.train.label_propagation import Evidence, Walks
-from hopgt.train.loader import SMALLEST_BATCH
 from hopgt.train.profiles import node_keys
 from hopgt.train.report import shown
 from hopgt.train.run import Run
@@ -33,9 +32,7 @@ from hopgt.train.task import node_store, read_labels
 
 logger = logging.getLogger("hopgt")
 
-FEWEST_KNOWN = (
-    0.05  # Of a type's nodes. Below this share, the ids have probably changed their form.
-)
+FEWEST_KNOWN = 0.05  # Of a type's nodes. Below it, the ids have probably changed their form.
 BATCHES_PER_PLAN = 16
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@－＝＋＠]")
 _NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
@@ -78,7 +75,7 @@ def predict(
     if data is None or isinstance(data, str | Path):
         data = load_graph(data, directed=run.directed, kinds=run.kinds)
     model = run.model.eval()
-    trained_size = max(recipe.training.batch_size or SMALLEST_BATCH for recipe in run.recipes)
+    trained_size = max(recipe.training.batch_size or model.smallest_batch for recipe in run.recipes)
     batch_size = trained_size if batch_size is None else batch_size
     Checks("predict").integer("batch_size", batch_size, lowest=1)
     graph = model.flatten(data)

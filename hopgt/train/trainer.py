@@ -26,7 +26,7 @@ class TrainSettings(Settings):
     patience: int = setting(30, "stop after this many epochs without a better val loss", lowest=1)
     min_gain: float = setting(0.0, "by how much it must be better")
     batch_size: int | None = setting(
-        None, "most targets in a step, over all ranks; unset, 1,024 to 16,384", lowest=1
+        None, "most targets in a step, over all ranks; unset, up to 16,384", lowest=1
     )
     lr: float = setting(5e-3, "Adam's learning rate")
     input_l2: float = setting(0.02, "L2 penalty on the feature weights, at 1,000 targets or fewer")
