@@ -7,10 +7,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from hopgt import _native
 from tests.support import assert_close
 
-OURS, OURS_AVX2 = "hopgt", "hopgt with AVX2"
+OURS = "hopgt"
 WIDTHS = (1, 7, 48, 100, 256)
 HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 GPU_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -25,7 +24,6 @@ class Case:
     dtype: torch.dtype = torch.float32
     threads: int | None = None  # By default, torch's.
     backward: bool = True
-    avx2: bool = True  # Also time the AVX2 module, where it is not the default.
     headline: bool = False  # Stands out in the plot.
     slow: bool = False  # Left out of `./dev bench`.
 
@@ -45,9 +43,9 @@ def sweep(subject, cases):
     entries = []
     for name, case in cases.items():
         on_gpu = case.device != "cpu"
-        has_avx2 = case.avx2 and not on_gpu and "avx512" in _native.INSTRUCTION_SETS
         marks = [pytest.mark.gpu] * on_gpu + [pytest.mark.slow] * case.slow
-        for contender in [OURS, *[OURS_AVX2] * has_avx2, *case.peers]:
+        marks += [pytest.mark.headline] * case.headline
+        for contender in [OURS, *case.peers]:
             words = (re.sub(r"\W+", "_", part, flags=re.ASCII) for part in (name, contender))
             entry = Entry(subject, name, case, contender)
             entries.append(pytest.param(entry, id="-".join(words), marks=marks))

@@ -10,7 +10,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from bench import CORES, report
-from bench.cases import OURS, OURS_AVX2
+from bench.cases import OURS
 from bench.floor import floor
 from bench.timing import time_function, time_process
 from hopgt import _native
@@ -20,6 +20,9 @@ from tests.support import ROOT
 # thread's one core, and the peers would run at half their speed.
 os.environ.pop("OMP_PROC_BIND", None)
 os.sched_setaffinity(0, CORES)
+
+if torch.backends.cpu.get_cpu_capability() == "AVX2":  # As under `./dev bench-avx2`.
+    _native.cpu = import_module("hopgt._native.avx2")
 
 
 def pytest_configure(config):
@@ -68,12 +71,8 @@ def case(entry, record):
 
 
 @pytest.fixture
-def contender(entry, monkeypatch):
-    """The name of a peer, or "hopgt" with any instruction set."""
-    if entry.contender != OURS_AVX2:
-        return entry.contender
-    monkeypatch.setattr(_native, "cpu", import_module("hopgt._native.avx2"))
-    return OURS
+def contender(entry):
+    return entry.contender
 
 
 @pytest.fixture

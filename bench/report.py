@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 from pytest_benchmark.plugin import get_cpu_info
 
-from bench.cases import OURS, OURS_AVX2
+from bench.cases import OURS
 from bench.floor import ceilings
 from hopgt import _native
 
@@ -25,7 +25,7 @@ def rows_of(records):
         timed = {name: record for name, record in passed.items() if "seconds" in record}
         if OURS not in timed:
             continue
-        peers = [name for name in timed if name not in (OURS, OURS_AVX2)]
+        peers = [name for name in timed if name != OURS]
         peer = min(peers, key=lambda name: timed[name]["seconds"], default=None)
         ours = timed[OURS]
         shared = ("subject", "case", "device", "headline", "floor_seconds", "floor_resource")
@@ -67,7 +67,7 @@ def tables(rows):
 
 
 def _cells(row):
-    ours, peer, avx2 = (row["contenders"].get(n) for n in (OURS, row["fastest_peer"], OURS_AVX2))
+    ours, peer = (row["contenders"].get(name) for name in (OURS, row["fastest_peer"]))
     floor = row["floor_seconds"]
     return {
         "case": f"**{row['case']}**" if row["headline"] else row["case"],
@@ -75,7 +75,6 @@ def _cells(row):
         "fastest peer": row["fastest_peer"] or "",
         "peer (ms)": _number(1e3 * peer["seconds"]) if peer else "",
         "speed-up": ratio(row["speed_up"]) if peer else "",
-        "with AVX2": ratio(peer["seconds"] / avx2["seconds"]) if peer and avx2 else "",
         "hopgt (MB)": f"{ours['peak_bytes'] / 1e6:,.0f}",
         "peer (MB)": f"{peer['peak_bytes'] / 1e6:,.0f}" if peer else "",
         "floor": f"{ratio(ours['seconds'] / floor)} {row['floor_resource']}" if floor else "",
@@ -94,7 +93,7 @@ def ratio(value):
 
 def _machine(devices):
     threads = torch.get_num_threads()
-    cpu = f"{get_cpu_info().get('brand_raw')}, {_native.INSTRUCTION_SETS[-1]}, {threads} threads"
+    cpu = f"{get_cpu_info().get('brand_raw')}, {_native.cpu.__name__}, {threads} threads"
     names = {device: cpu if device == "cpu" else torch.cuda.get_device_name() for device in devices}
     rates = {name: ceilings(device, threads)._asdict() for device, name in sorted(names.items())}
     return {"torch": torch.__version__, "per_second": rates}

@@ -8,7 +8,7 @@ import pytest
 from bench.cases import Case, sweep
 from hopgt.train import train
 
-BESIDE_REFERENCE = Case(peers=("reference back end",), avx2=False)
+BESIDE_REFERENCE = Case(peers=("reference back end",))
 ON_REFERENCE = """
 import sys, hopgt, hopgt.cli
 with hopgt.use_backend("reference"):
@@ -43,6 +43,6 @@ def test_predict(contender, measure, run, tmp_path):
     assert json.loads(output)["test_accuracy"] == pytest.approx(run[1], abs=0.01)
 
 
-@sweep("commands", {"hopgt check": Case(avx2=False)})
+@sweep("commands", {"hopgt check": Case()})
 def test_check(contender, measure):
     assert "hop_attention" in measure(command(contender, "check"))  # It fails on a wrong result.

@@ -38,12 +38,12 @@ class Case(cases.Case):
 BOTH = EAGER, COMPILED
 GRAPHS = {
     "DBLP": Case(graph="dblp", peers=BOTH, headline=True),
-    "DBLP, prepared": Case(graph="dblp", prepared=True, avx2=False),
-    "32 molecules": Case(graph="32 molecules", avx2=False),
-    "4,096 molecules": Case(graph="4,096 molecules", avx2=False),
-    "three edges a node": Case(graph="three edges a node", avx2=False),
-    "hubs": Case(graph="hubs", avx2=False),
-    "a million edges": Case(graph="a million edges", avx2=False),
+    "DBLP, prepared": Case(graph="dblp", prepared=True),
+    "32 molecules": Case(graph="32 molecules"),
+    "4,096 molecules": Case(graph="4,096 molecules"),
+    "three edges a node": Case(graph="three edges a node"),
+    "hubs": Case(graph="hubs"),
+    "a million edges": Case(graph="a million edges"),
 }
 SHAPES = {
     "base: 7,000 nodes, 56,000 edges, 64 → 4 × 16": Case(peers=BOTH),
@@ -165,8 +165,7 @@ def test_shape(case, contender, measure):
 
 
 MODELS = {
-    f"{name}, DBLP": Case(layer=f"{name}Conv", graph="dblp", avx2=False)
-    for name in ("GAT", "HGT", "HAN")
+    f"{name}, DBLP": Case(layer=f"{name}Conv", graph="dblp") for name in ("GAT", "HGT", "HAN")
 }
 
 

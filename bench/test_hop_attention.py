@@ -179,7 +179,7 @@ def test_layer(case, contender, measure, monkeypatch):
     assert_all_close(measure(layer_step(layer, x)), exact, 2e-3)
 
 
-@sweep("hop attention", {"DBLP, all 4,057 targets, with the partition": Case(peers=(), avx2=False)})
+@sweep("hop attention", {"DBLP, all 4,057 targets, with the partition": Case(peers=())})
 def test_memory_for_all_of_dblp(case, measure, record):
     edge_index, num_nodes, targets = graphs.load("dblp")
 

@@ -152,7 +152,7 @@ CASES = {
 # Fewer points should never take markedly longer, wherever the route changes.
 CASES |= {
     f"sizes: {name}, {points:,} × {width}": Case(
-        distribution=name, points=points, width=width, peers=(), avx2=False, slow=True
+        distribution=name, points=points, width=width, peers=(), slow=True
     )
     for name, width in [("flights", 10), ("surface", 16), ("surface", 48), ("200 clusters", 64)]
     + [("Gaussian", width) for width in (3, 5, 8, 12)]

@@ -15,7 +15,6 @@ REFERENCE, TORCH = "reference back end", "torch's encoder layer"
 @dataclass(frozen=True, kw_only=True)
 class Case(cases.Case):
     peers: tuple[str, ...] = (REFERENCE,)
-    avx2: bool = False
     layer: str = "HopTransformer"
     graph: str = "random"
     width: int = 64

@@ -20,7 +20,6 @@ class Case(cases.Case):
     """On DBLP the reference needs many gigabytes, or a Python step for each node."""
 
     peers: tuple[str, ...] = ("reference back end",)
-    avx2: bool = False
     model: str = "h2gormer"
     nodes: int | None = 2000  # Of a generated graph. None is DBLP.
     settings: tuple[tuple[str, object], ...] = ()
@@ -34,6 +33,9 @@ CASES = {
     "KA-GMN, 2,000 nodes": Case(model="kagmn"),
     "KA-GMN, 200 nodes": Case(model="kagmn", nodes=200),
     "KA-GMN, DBLP": Case(model="kagmn", nodes=None, peers=()),
+    "smooth, 2,000 nodes": Case(model="smooth"),
+    "deep, 2,000 nodes": Case(model="deep"),
+    "GPU, deep, 20,000 nodes": Case(device="cuda", model="deep", nodes=20_000, peers=()),
     "GPU, H²Gormer, 20,000 nodes": Case(device="cuda", nodes=20_000, peers=()),
     "GPU, KA-GMN, 20,000 nodes": Case(device="cuda", model="kagmn", nodes=20_000, peers=()),
 }

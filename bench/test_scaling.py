@@ -1,77 +1,60 @@
-"""Each model's epoch and peak memory as graphs grow, in a fresh process as `hopgt train` runs."""
+"""Whole jobs with default options: on ever larger graphs, and three at once."""
 
 import json
 import sys
-import time
 from dataclasses import dataclass
-from statistics import median
+
+import pytest
 
 from bench import cases
 from bench.cases import sweep
-from bench.test_models import trainer_for
-from hopgt.cli import use_huge_pages
-from hopgt.data import generate_graph
-from hopgt.train import train
+from hopgt.data import generate_graph, write_tables
+
+AT_ONCE = """
+import subprocess, sys
+jobs = [subprocess.Popen(sys.argv[2:]) for _ in range(int(sys.argv[1]))]
+sys.exit(any([job.wait() for job in jobs]))"""
+HOPGT = [sys.executable, "-m", "hopgt"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case(cases.Case):
-    avx2: bool = False
     slow: bool = True
-    model: str = "h2gormer"
-    size: tuple[int, int] = 26_128, 239_566  # Nodes and edges.
-    labelled_share: float = 0.2
-    settings: tuple[tuple[str, object], ...] = ()
+    nodes: int = 20_000  # With ten edges each.
+    jobs: int = 1
 
 
-TENFOLD = 261_280, 2_395_660
-CASES = {
-    "H²Gormer, DBLP's size": Case(),
-    "H²Gormer, 10 × DBLP": Case(size=TENFOLD),
-    # The largest batch that the defaults choose, which needs the most memory.
-    "H²Gormer, a million nodes, sampled": Case(
-        size=(10**6, 10**7),
-        labelled_share=0.18,
-        settings=(("max_per_hop", 32), ("batch_size", 16_384)),
-    ),
-    "KA-GMN, DBLP's size": Case(model="kagmn"),
-    "KA-GMN, 10 × DBLP": Case(model="kagmn", size=TENFOLD),
-}
+SIZES = {f"{nodes:,} nodes": Case(nodes=nodes) for nodes in (20_000, 200_000, 1_000_000)}
 
 
-@sweep("whole processes that train", CASES)
-def test_scaling(entry, measure, record, capsys):
-    report = json.loads(measure([sys.executable, "-m", "bench.test_scaling", entry.name]))
-    with capsys.disabled():
-        print(f"\n{entry.name}: {report}")
-    assert report["learned"]
-    assert record.get("peak_bytes", 0) < 8e9
+@pytest.fixture
+def folder(case, tmp_path_factory):
+    """Holds the case's graph, and its run once that is trained."""
+    folder = tmp_path_factory.getbasetemp() / str(case.nodes)
+    if not folder.exists():
+        write_tables(generate_graph(case.nodes, 10 * case.nodes), folder / "graph")
+    return folder
 
 
-def h2gormer_for_an_epoch(data, settings):
-    metrics = train(data, preset="paper", hops=3, epochs=1, device="cpu", **settings).metrics
-    return {
-        "train_targets": int(data["author"].train_mask.sum()),
-        "seconds_per_epoch": round(metrics["seconds_per_epoch"], 2),
-        "learned": metrics["val_accuracy"][0] > 0.25,
-    }
+@sweep("hopgt train", SIZES)
+def test_train(folder, measure):
+    output = measure([*HOPGT, "train", folder / "graph", "--out", folder / "run", "--json"])
+    assert json.loads(output)["test_accuracy"][0] > 0.9
 
 
-def kagmn_for_four_epochs(data, settings):
-    start = time.perf_counter()
-    trainer = trainer_for(data, "kagmn", **settings)
-    searches = time.perf_counter() - start
-    first, *others = (trainer.epoch() for _ in range(4))
-    return {
-        "search_seconds": round(searches, 2),
-        "seconds_per_epoch": round(median(epoch.seconds for epoch in others), 3),
-        "learned": others[-1].val_loss < first.val_loss,
-    }
+@sweep("hopgt predict", SIZES)
+def test_predict(folder, measure):
+    if not (folder / "run").exists():
+        pytest.skip("needs the run that test_train saves")
+    paths = folder / "run", folder / "graph", "--out", folder / "labels.csv"
+    assert json.loads(measure([*HOPGT, "predict", *paths, "--json"]))["test_accuracy"][0] > 0.9
 
 
-if __name__ == "__main__":
-    use_huge_pages()
-    case = CASES[sys.argv[1]]
-    run = h2gormer_for_an_epoch if case.model == "h2gormer" else kagmn_for_four_epochs
-    data = generate_graph(*case.size, labelled_share=case.labelled_share)
-    print(json.dumps(run(data, dict(case.settings))))
+@sweep(
+    "trainings at once", {f"{jobs} on 5,000 nodes": Case(nodes=5000, jobs=jobs) for jobs in (1, 3)}
+)
+def test_at_once(case, folder, measure):
+    command = [*HOPGT, "train", folder / "graph", "--json"]
+    results = measure([sys.executable, "-c", AT_ONCE, case.jobs, *command]).splitlines()
+    assert len(results) == case.jobs
+    assert len({json.loads(line)["val_loss"][0] for line in results}) == 1

@@ -14,7 +14,6 @@ from bench.cases import OURS, sweep
 @dataclass(frozen=True, kw_only=True)
 class Case(cases.Case):
     peers: tuple[str, ...] = ("the original",)
-    avx2: bool = False
     model: str
     batch: int = 1
     length: int = 16  # Without `backward`, of the prompt for 32 new tokens.
