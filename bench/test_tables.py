@@ -16,7 +16,6 @@ from tests.tables import FLIGHTS_TOML
 
 @dataclass(frozen=True, kw_only=True)
 class Case(cases.Case):
-    avx2: bool = False
     nodes: int = 100_000  # With ten edges each.
     csv: bool = False
 

@@ -26,7 +26,7 @@ from hopgt.ops import (
 )
 from hopgt.ops.backend import backend_for, use_backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Edges",
