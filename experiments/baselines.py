@@ -10,6 +10,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import hopgt
 from hopgt.models import Graph, GraphModel, ModelSettings, Output, Schema
+from hopgt.models.base import ALL_TARGETS
 from hopgt.models.graph import NodeInputs, dense
 from hopgt.train import Task
 from hopgt.train.kinds import Classification, Regression
@@ -28,7 +29,7 @@ class Sage(GraphModel):
 
     settings_type = ModelSettings
     training_defaults: ClassVar[dict[str, Any]] = {
-        "batch_size": 2**31,
+        "batch_size": ALL_TARGETS,
         "lr": 0.01,
         "input_l2": 0.0005,
         "label_smoothing": 0.0,

@@ -83,6 +83,7 @@ def test_default_run_is_on_a_generated_graph(capsys):
         ("train shop --lr nan", "lr to lie in"),
         ("train shop --width 30", "multiple of heads"),
         ("train shop --model gcn", "invalid choice"),
+        ("train shop --hops 2 --blocks 2", "but the model is h2gormer"),
         ("train shop --colour", "--colour"),
         ("train shop --preset shop", "preset of h2gormer among ['paper'"),
         ("train shop --mute product,shelf", "cannot mute 'shelf'"),

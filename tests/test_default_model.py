@@ -7,7 +7,8 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from hopgt.data import generate_graph
-from hopgt.models import MODELS
+from hopgt.models import MODELS, Graph, Schema
+from hopgt.models.relation_means import RelationMeans
 from hopgt.train import Run, predict, train
 from hopgt.train.recipe import AUTO_NETWORKS
 from tests.graphs import TASKS, labelled_by
@@ -160,3 +161,55 @@ def test_a_type_without_nodes_or_incoming_edges_trains(model):
     logits.sum().backward()
     assert logits.shape == (50, 2)
     assert logits.isfinite().all()
+
+
+def test_relation_means_equal_dense_products_at_either_end():
+    few, many = torch.randint(5, (200,)), torch.randint(60, (200,))
+    edges = torch.stack([torch.cat([few, many]), torch.cat([many, few])])
+    data = Data(torch.randn(60, 4), edges, edge_type=2 * (torch.arange(400) // 200))
+    means = RelationMeans.of(Graph.of(data, Schema.of(data)), 3)
+    assert means.sizes == [5, 0, 5]
+    counts = torch.zeros(3, 60, 60).index_put_(
+        (data.edge_type, *edges.flip(0)), torch.ones(400), True
+    )
+    leaves = z, x, weights = [
+        torch.randn(size, requires_grad=True) for size in [(60, 2), (60, 4), (3, 4, 2)]
+    ]
+    expected = z + (counts / counts.sum(2, keepdim=True).clamp(min=1) @ x @ weights).sum(0)
+    found = means.add_to(z, x, weights)
+    assert_close(found, expected)
+    gradients = (torch.autograd.grad(y.square().sum(), leaves) for y in (found, expected))
+    for pair in zip(*gradients, strict=True):
+        assert_close(*pair)
+
+
+def test_one_huge_cell_does_not_erase_its_column():
+    x = torch.rand(400, 1)
+    data = with_random_edges(x.index_fill(0, torch.tensor(0), 1e30), (x[:, 0] > 0.5).long())
+    assert train(data, **SHORT).metrics["test_accuracy"][0] > 0.93
+
+
+def test_a_missing_val_split_is_drawn_from_the_train_split():
+    data = communities()
+    del data.val_mask
+    splits = train(data, **SHORT | {"epochs": 1}).splits
+    assert not {*splits["train"]} & {*splits["val"]}
+    assert len(splits["train"]) + len(splits["val"]) == 150
+    assert 25 < len(splits["val"]) < 35
+
+
+def test_rows_without_ids_are_known_by_their_contents():
+    def table(order, city):
+        data = shops(torch.ones(200).long(), torch.arange(200) % 2)
+        x, names = torch.arange(400.0).view(2, 200).T[:, order], ["ab"[i] for i in order]
+        data["shop"].update({"x": x, "feature_names": names, "kinds": {"city": "category"}})
+        data["shop"].update({"codes": torch.zeros(200, 1).long(), "categories": {"city": [city]}})
+        return data
+
+    run = train(table([0, 1], "oslo"), **SHORT | {"epochs": 1})
+    assert predict(run, table([1, 0], "oslo")).splits.count("train") == 120
+    with pytest.warns(
+        UserWarning, match="'city' of shop has no value|knows 0 of the 200"
+    ) as caught:
+        assert not any(predict(run, table([0, 1], "rome")).splits)
+    assert len(caught) == 2

@@ -31,7 +31,7 @@ def test_a_setting_goes_to_each_network_that_has_it():
     assert columns.settings["blocks"] == deep.settings["blocks"] == 1
     assert "blocks" not in smooth.settings
     assert {recipe.training.lr for recipe in (columns, smooth, deep)} == {0.5}
-    with pytest.raises(TypeError, match="auto has no setting 'hops'"):
+    with pytest.raises(ValueError, match=r"'hops' is a setting of .*h2gormer.*the model is auto"):
         recipes("auto", {"hops": 1})
 
 

@@ -191,6 +191,7 @@ def edit(file, change):
         ("run.json", lambda run: run.update(format_version=5), "version 5"),
         ("run.json", lambda run: run["task"]["classes"].reverse(), "run.json was changed"),
         ("run.json", lambda run: run["results"][0]["blend"].pop(), "run.json was changed"),
+        ("run.json", lambda run: run.pop("sha256"), "is damaged"),
         ("ids.json", lambda ids: ids["nodes"]["venue"].pop(), "ids.json was changed"),
     ],
 )

@@ -84,3 +84,23 @@ def test_a_regressions_errors_are_in_the_labels_units():
     kind = Regression([], shift=100.0, scale=10.0)
     scores = kind.score(torch.zeros(2, 1), kind.encode(torch.tensor([101.0, 93.0])))
     assert scores == pytest.approx({"mae": 4, "rmse": 5})
+
+
+@pytest.mark.parametrize("task", [None, "regression"])
+def test_negative_integers_are_labels(task):
+    found = task_of(ROWS - 150, task)
+    assert found.kind.values(found.train.y).round().tolist() == list(range(-150, 50))
+
+
+def test_zeros_and_ones_as_floats_and_huge_integers_are_classes():
+    assert task_of((ROWS % 2).float()).kind.classes == ["0", "1"]
+    assert task_of(ROWS % 2 * 10**12).kind.classes == ["0", "1000000000000"]
+
+
+def test_one_huge_label_does_not_set_the_scale():
+    assert task_of((ROWS / 7).where(ROWS > 0, 1e9)).kind.scale < 10
+
+
+def test_later_labels_may_be_written_as_pandas_does():
+    scores = Classification(["0", "1"]).score_later(torch.eye(2), ROWS[:2], ["0.0", "1.0"], 0.0)
+    assert scores["accuracy"] == 1

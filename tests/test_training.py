@@ -65,7 +65,7 @@ def test_test_labels_change_nothing_but_the_score():
     second = train(data, **QUICK, epochs=4, seeds=2)
     assert same_weights(first, second)
     assert first.results[0].test != second.results[0].test
-    assert first.results[0].best.val_loss != first.results[1].best.val_loss
+    assert first.results[0].blend.val_loss != first.results[1].blend.val_loss
 
 
 def test_stops_early_and_keeps_the_best_epoch():

@@ -220,9 +220,8 @@ class _Reader:
             )
             if np.isnan(largest):
                 self.found.kinds.setdefault(name, NUMBER)
-            if (np.abs(values) >= 2.0**53).any() and np.nanmax(values) < np.nanmin(
-                values
-            ) + 2.0**20:
+            has_many_digits = (np.abs(values) >= 2.0**53).any()
+            if has_many_digits and np.nanmax(values) < np.nanmin(values) + 2.0**20:
                 message = (
                     f"{table.path}: column {name!r} has over 15 digits, and the last are rounded"
                 )

@@ -113,10 +113,8 @@ class Ids:
         table.refuse((is_bad | is_rounded)[of_row], cause)
         if not is_unknown.any():
             return nodes
-        rows, new = (
-            int(is_unknown[of_row].sum()),
-            plain.filter(pa.array(is_unknown)).unique().sort(),
-        )
+        rows = int(is_unknown[of_row].sum())
+        new = plain.filter(pa.array(is_unknown)).unique().sort()
         outcome = f"dropped {rows:,} edges to {len(new):,} unknown ids of {self.node_type}"
         if unknown_ids == "add":
             outcome = f"added {len(new):,} nodes of {self.node_type}, for {rows:,} edges"

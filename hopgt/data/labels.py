@@ -17,6 +17,7 @@ from hopgt.data.files import Table, is_list
 from hopgt.data.numbers import DecimalMarks, are_whole, parse_numbers
 
 LABEL_SEPARATOR = "|"
+INTEGER = re.compile(r"(-?[0-9]+)(\.0*)?")  # pandas writes 1 as 1.0 in a column with gaps.
 MANY_NUMBERS = 20  # Past these distinct labels, a word among numbers is hardly meant as a class.
 SPLIT_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 _TRUTHS = {"true": 1, "t": 1, "yes": 1, "1": 1, "1.0": 1}
@@ -156,7 +157,7 @@ def _classes(table: Table, text: pa.Array, owner: np.ndarray) -> list[str]:
         ):
             cause = "is read as a class; leave the cell empty where a node has no label"
             warnings.warn(str(error(label, cause)), stacklevel=2)
-    numbers = {label for label in distinct if re.fullmatch(r"-?[0-9]+(\.0*)?", label)}
+    numbers = {label for label in distinct if INTEGER.fullmatch(label)}
     return sorted(numbers, key=lambda label: (float(label), label)) + sorted(
         distinct.keys() - numbers
     )

@@ -13,6 +13,8 @@ from hopgt.models.schema import Schema
 from hopgt.nn.dropout import Dropout
 from hopgt.settings import Names, Settings, setting
 
+ALL_TARGETS = 2**31  # A batch size.
+
 
 @dataclass(frozen=True)
 class ModelSettings(Settings):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from hopgt.models.graph import NodeInputs, dense
+from hopgt.checks import accumulation_dtype
+from hopgt.models.graph import NodeInputs
 from hopgt.models.schema import Schema
 from hopgt.ops.sets.sparse_rows import SparseRows
 
@@ -54,16 +55,19 @@ class FeatureBins(nn.Module):
                     len(knots), max(sizes), width, 2 / sum(sizes) ** 0.5, True
                 )
 
-    def encode(self, schema: Schema, inputs: NodeInputs) -> dict[int, SparseRows]:
+    def encode(self, inputs: NodeInputs) -> dict[int, SparseRows]:
+        """A gap counts as the median."""
         encoded = {}
         for number, columns in self.columns.items():
-            x = dense(inputs.by_type[number].x).detach()[:, columns].T.contiguous()
-            shift, gain = schema.scaling[schema.node_types[number].name][:, columns, None]
-            knots = ((self.knots[number] - shift) * gain).to(x)
+            numbers = inputs.by_type[number].numbers
+            assert numbers is not None
+            x = numbers[:, columns].T.to(accumulation_dtype(numbers.dtype)).contiguous()
+            knots = self.knots[number].to(x)
             last = knots.isfinite().sum(1, keepdim=True) - 2
             below = (torch.searchsorted(knots, x, right=True) - 1).minimum(last).clamp(min=0)
             low, high = knots.gather(1, below), knots.gather(1, below + 1)
             places = below + ((x - low) / (high - low)).nan_to_num().clamp(0, 1)
+            places = places.where(~x.isnan(), (last + 1) / 2)
             counts = below.new_full([x.size(1)], len(x))
             of_entry = torch.arange(len(x), device=x.device).repeat(x.size(1))
             rows = SparseRows(counts, of_entry, places.T.flatten(), len(x))

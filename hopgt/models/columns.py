@@ -96,7 +96,7 @@ class ColumnsNetwork(TableModel):
         graph, targets = plan
         nodes, places = (targets if rows is None else targets[rows]).unique(return_inverse=True)
         inputs = graph.inputs(nodes)
-        return Batch(inputs, self.bins.encode(graph.schema, inputs), places)
+        return Batch(inputs, self.bins.encode(inputs), places)
 
     def run(self, batch: Batch) -> Output:
         h = self.embed(batch.inputs, batch.bins)

@@ -6,20 +6,18 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hopgt.checks import Checks
 from hopgt.edges import Edges
 from hopgt.hops import Hops
-from hopgt.models.base import ModelSettings, Output
+from hopgt.models.base import ALL_TARGETS, ModelSettings, Output
 from hopgt.models.bins import DEGREE_BINS, DEGREE_STEP, Bins, interpolation
 from hopgt.models.columns import Head, TableModel
 from hopgt.models.encoder import run_layer
 from hopgt.models.graph import Graph, NodeInputs, log_degrees
 from hopgt.models.projection import Featureless
+from hopgt.models.relation_means import RelationMeans
 from hopgt.nn.dropout import Dropout
-from hopgt.nn.submodules import project
+from hopgt.nn.submodules import project, project_all
 from hopgt.ops import aggregate, dot_attention, hop_partition, prepare_edges
-from hopgt.ops.sets.relation_sets import RelationSets, relation_sets
-from hopgt.ops.sets.segment_matmul import segment_matmul
 from hopgt.ops.sets.sparse_rows import SparseRows
 from hopgt.settings import redefault, setting
 
@@ -40,8 +38,7 @@ class DeepSettings(ModelSettings):
 
 class Neighbors(NamedTuple):
     edges: Edges
-    by_relation: RelationSets
-    shares: SparseRows  # Of each of those sets, in its node's edges.
+    by_relation: RelationMeans
     hops: Hops | None
     edge_inputs: Tensor | None
 
@@ -62,7 +59,7 @@ class DeepNetwork(TableModel):
     settings: DeepSettings
     # So many blocks reach the whole graph, and a step costs the same for any number of targets.
     training_defaults: ClassVar[dict[str, Any]] = {
-        "batch_size": 2**31,
+        "batch_size": ALL_TARGETS,
         "lr": 0.01,
         "input_l2": 0.003,
         "label_smoothing": 0.0,
@@ -83,8 +80,6 @@ class DeepNetwork(TableModel):
     def plan(self, graph: Graph, targets: Tensor) -> Batch:
         nodes, relations = graph.num_nodes, len(self.degree_weight)
         edges = prepare_edges(graph.edge_index, nodes)
-        sets = relation_sets(Checks("DeepNetwork"), edges, graph.edge_type, nodes, nodes, relations)
-        sets = sets._replace(members=prepare_edges(sets.members.edge_index, sets.members.size))
         hops = None
         if self.settings.block_hops > 1:
             hops = hop_partition(graph.edge_index, self.settings.block_hops, num_nodes=nodes)
@@ -93,10 +88,8 @@ class DeepNetwork(TableModel):
             replace(degrees, values=degrees.values / DEGREE_STEP), DEGREE_BINS
         )
         inputs = graph.inputs()
-        neighbors = Neighbors(edges, sets, _shares(sets, graph), hops, graph.edge_inputs)
-        return Batch(
-            inputs, self.bins.encode(graph.schema, inputs), degrees, degree_bins, neighbors, targets
-        )
+        neighbors = Neighbors(edges, RelationMeans.of(graph, relations), hops, graph.edge_inputs)
+        return Batch(inputs, self.bins.encode(inputs), degrees, degree_bins, neighbors, targets)
 
     def batch(self, plan: Batch, rows: Tensor | None) -> Batch:
         return plan if rows is None else plan._replace(targets=plan.targets[rows])
@@ -104,17 +97,9 @@ class DeepNetwork(TableModel):
     def run(self, batch: Batch) -> Output:
         h = self.embed(batch.inputs, batch.bins) + self.degree_bins(batch.degree_bins)
         h = h + batch.degrees.times(DEGREE_GAIN * self.degree_weight, batch.degrees.values)
-        kept_rows = 2 * len(h) + len(batch.neighbors.by_relation.owners) // 2
-        for block in self.blocks:
-            h = run_layer(block, h, batch.neighbors, kept_rows)
+        for block in self.blocks:  # A block keeps about four times as much as an encoder layer.
+            h = run_layer(block, h, batch.neighbors, rows=4 * len(h))
         return self.head(h, batch.targets)
-
-
-def _shares(sets: RelationSets, graph: Graph) -> SparseRows:
-    owners, order = sets.owners.sort(stable=True)
-    sizes = sets.members.edge_index[1].bincount(minlength=len(owners))[order]
-    counts, degrees = (x.bincount(minlength=graph.num_nodes) for x in (owners, graph.edge_index[1]))
-    return SparseRows(counts, order, sizes / degrees[owners], len(owners))
 
 
 def _norm(width: int) -> nn.BatchNorm1d:
@@ -134,17 +119,21 @@ class _Block(nn.Module):
         width = s.width
         self.norm, self.dropout = _norm(width), Dropout(s.dropout)
         self.own, self.output = nn.Linear(width, width), nn.Linear(width, width)
-        tokens = 1 + s.block_hops + bool(edge_width)
+        self.mean = nn.Linear(width, width, bias=False)
+        tokens = s.block_hops + bool(edge_width)
         self.tokens = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(tokens))
-        self.relations = nn.Parameter(torch.randn(relations, 1, width, width) * 0.3 * width**-0.5)
+        self.relations = nn.Parameter(torch.randn(relations, width, width) * 0.3 * width**-0.5)
         if edge_width:
             self.query = nn.Linear(width, width)
             self.edge_emb = nn.Parameter(torch.randn(edge_width, 1, width))
 
     def forward(self, h: Tensor, neighbors: Neighbors) -> Tensor:
-        x, (edges, sets, shares, hops, edge_inputs) = self.norm(h), neighbors
-        means = aggregate(x, sets.members, "mean")
-        tokens = [shares.times(means, shares.values), aggregate(x, edges, "max")]
+        x, (edges, by_relation, hops, edge_inputs) = self.norm(h), neighbors
+        # A mean is linear, so it can follow its product and add itself to `z` in the same pass.
+        z, message = project_all(x, self.own, self.mean)
+        z = by_relation.add_to(z, x, RELATION_GAIN * self.relations)
+        z = aggregate(message, edges, "mean", bias=z)
+        tokens = [aggregate(x, edges, "max")]
         if hops is not None:
             tokens += aggregate(x, hops, "mean").unbind(1)[2:]
         if edge_inputs is not None:
@@ -152,8 +141,6 @@ class _Block(nn.Module):
             tokens.append(
                 dot_attention(q, k, k, edges, edge_emb=self.edge_emb, edge_attr=inputs)[:, 0]
             )
-        weights = RELATION_GAIN * self.relations
-        z = segment_matmul(means, weights.to(x.dtype), sets.bounds, sets.owners, len(x)).to(x.dtype)
-        for layer, token in zip([self.own, *self.tokens], [x, *tokens], strict=True):
-            z += project(layer, token)
+        for layer, token in zip(self.tokens, tokens, strict=True):
+            z = project(layer, token).add_(z)
         return h + project(self.output, self.dropout(z.relu_()))

@@ -68,6 +68,16 @@ class Encoding:
         values = torch.full(entries.shape, 2 / (x.size(1) + len(self.categories)) ** 0.5)
         return SparseRows((flags >= 0).sum(1), entries, values.float(), self.num_flags)
 
+    def lost_columns(self, table: NodeSet, x: Tensor, names: list[str] | None) -> list[str]:
+        """Those that have only gaps, or only new categories. `x` and `names` are as fitted."""
+        is_empty = x.isnan().all(0).tolist()
+        numbers = zip(names or (), self.quantiles, is_empty, strict=False)
+        lost = [name for name, knots, empty in numbers if knots and empty]
+        for name, known in self.categories.items():
+            if known and set(known).isdisjoint((table.categories or {}).get(name, ())):
+                lost.append(name)
+        return lost
+
     def moved_columns(self, x: Tensor) -> list[int]:
         """Those with over 1 % of their values further from the fitted range than it is wide."""
         moved = []

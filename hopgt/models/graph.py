@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hopgt.checks import Checks
 from hopgt.edges import Grouping
+from hopgt.memory import memory_limit
 from hopgt.models.parts import NodeSet, read_parts
 from hopgt.models.scaling import apply_scaling
 from hopgt.models.schema import NodeType, Schema
@@ -26,6 +27,8 @@ class TypeInputs(NamedTuple):
     """For a type without features: each node's row in the schema, or -1 if it is new."""
     flags: SparseRows | None = None
     """Its gaps and categories."""
+    numbers: Tensor | None = None
+    """A table's features before scaling, which one huge value would round together."""
 
 
 class NodeInputs(NamedTuple):
@@ -75,7 +78,8 @@ class Graph:
                 flags = flags.to(device)
             if known.num_features:
                 scaled = apply_scaling(x, schema.scaling[known.name])
-                by_type.append(TypeInputs(scaled.to(device), None, flags))
+                numbers = x.detach().to(device) if known.encoding.quantiles else None
+                by_type.append(TypeInputs(scaled.to(device), None, flags, numbers))
             else:
                 incoming = (node_type == number)[edge_index[1]]
                 rows, kinds = type_row[edge_index[1, incoming]], edge_type[incoming]
@@ -121,10 +125,6 @@ class Graph:
             check.indices("targets", rows, ["T"])
             check.in_range("targets", rows, len(nodes))
         return nodes[rows.to(self.device)]
-
-    def of_same_types(self, nodes: Tensor) -> Tensor:
-        """bool [N]: whether a node has the type of one of `nodes`."""
-        return torch.isin(self.node_type, self.node_type[nodes].unique())
 
     def renumbered(self, order: Tensor) -> "Graph":
         """The same graph, whose node i is this one's node `order[i]`."""
@@ -177,6 +177,11 @@ def _numbers(kind: str, names: list[str], known: list[str]) -> list[int]:
 
 
 def _edge_inputs(schema: Schema, tables: dict[str, NodeSet], edge_type: Tensor) -> Tensor:
+    if 4 * len(edge_type) * schema.edge_width > memory_limit(edge_type.device):
+        raise ValueError(
+            f"the features of {len(edge_type):,} edges cannot fit in memory: each edge has the "
+            f"{schema.edge_width:,} columns of all relations together; ignore some of them"
+        )
     inputs = edge_type.new_zeros(len(edge_type), schema.edge_width, dtype=torch.float32)
     inputs.scatter_(1, edge_type[:, None], 1)
     first = len(schema.relations)

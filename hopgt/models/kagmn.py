@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hopgt.checks import Checks, accumulation_dtype
 from hopgt.hops import Hops
 from hopgt.models.alignment import Alignment, Rows
-from hopgt.models.base import GraphModel, ModelSettings, Output, mlp_head
+from hopgt.models.base import ALL_TARGETS, GraphModel, ModelSettings, Output, mlp_head
 from hopgt.models.graph import Graph, NodeInputs, Targets
 from hopgt.models.long_range import FIRST_HOP, LongRange, distant_sets
 from hopgt.models.penalties import knn_loss, structure_loss, type_loss, weight_loss
@@ -77,7 +77,7 @@ class KAGMN(GraphModel):
     settings_type = KAGMNSettings
     settings: KAGMNSettings
     # The Mamba pass reads the whole graph, so a step costs the same for any number of targets.
-    training_defaults: ClassVar[dict[str, Any]] = {"batch_size": 2**31, "patience": 15}
+    training_defaults: ClassVar[dict[str, Any]] = {"batch_size": ALL_TARGETS, "patience": 15}
 
     def __init__(
         self,

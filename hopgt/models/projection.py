@@ -89,7 +89,7 @@ class _TypeProjection(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, inputs: TypeInputs, bias_gain: float) -> Tensor:
-        (x, known_row, flags), bias = inputs, self.bias * bias_gain
+        (x, known_row, flags, _), bias = inputs, self.bias * bias_gain
         h: Tensor = bias.expand(len(x), -1)
         if self.weight is not None and isinstance(x, SparseRows):
             h = h + x.times(self.weight, self.dropout(x.values))

@@ -24,10 +24,8 @@ class NodeType:
 
     @classmethod
     def of(cls, name: str, table: NodeSet, most_categories: int | None = None) -> "NodeType":
-        width, encoding = (
-            0 if table.x is None else table.x.size(1),
-            Encoding.fit(table, most_categories),
-        )
+        width = 0 if table.x is None else table.x.size(1)
+        encoding = Encoding.fit(table, most_categories)
         return cls(name, len(table.nodes), width, table.feature_names, table.ids, encoding)
 
     def rows_of(self, ids: list[str]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from hopgt.models.base import GraphModel, ModelSettings, Output, mlp_head
+from hopgt.models.base import ALL_TARGETS, GraphModel, ModelSettings, Output, mlp_head
 from hopgt.models.encoder import GraphEncoder
 from hopgt.models.graph import Graph, NodeInputs
 from hopgt.models.projection import Featureless
@@ -34,7 +34,7 @@ class SmoothNetwork(GraphModel):
     settings_type = SmoothSettings
     settings: SmoothSettings
     training_defaults: ClassVar[dict[str, Any]] = {
-        "batch_size": 2**31,
+        "batch_size": ALL_TARGETS,
         "patience": 20,
         "min_gain": 0.001,
     }

@@ -16,7 +16,7 @@ def fit_weights(kind: TaskKind, logits: list[Tensor], y: Tensor) -> list[float]:
     """Greedy ensemble selection (Caruana et al., 2004) among the calibrated networks."""
     if len(logits) == 1:
         return [1.0]
-    scales = [1 / kind.calibrate(each, y)[1] for each in logits]
+    scales = [kind.fit_scale(each, y) for each in logits]
 
     def weights(picks: list[int]) -> list[float]:
         return [scale * picks.count(number) / len(picks) for number, scale in enumerate(scales)]
@@ -46,21 +46,15 @@ class Blend(NamedTuple):
     @classmethod
     def fit(cls, kind: TaskKind, logits: Tensor, evidence: Evidence, y: Tensor) -> "Blend":
         loss, temperature = kind.calibrate(logits, y)
-        blends, reached = (
-            [cls(1 / temperature, 0.0, loss, 0.0, temperature, 0.0)],
-            evidence.reached[:, 0],
-        )
+        alone = cls(1 / temperature, 0.0, loss, 0.0, temperature, 0.0)
+        blends, reached = [alone], evidence.reached[:, 0]
         for share in (part / PARTS for part in range(1, PARTS) if reached.any()):
-            mixed = (1 - share) / temperature * logits + share * evidence.logits
-            scale = 1 / kind.calibrate(mixed[reached], y[reached])[1]
-            blend = blends[0]._replace(
-                network=scale * (1 - share) / temperature, walks=scale * share
-            )
-            blends.append(
-                blend._replace(
-                    val_loss=float(kind.summed_loss(blend(logits, evidence), y)) / len(y)
-                )
-            )
+            network = (1 - share) / temperature
+            mixed = network * logits + share * evidence.logits
+            scale = kind.fit_scale(mixed[reached], y[reached])
+            blend = alone._replace(network=scale * network, walks=scale * share)
+            loss = float(kind.summed_loss(blend(logits, evidence), y)) / len(y)
+            blends.append(blend._replace(val_loss=loss))
         best = min(blends, key=lambda blend: blend.val_loss)
         threshold = kind.fit_threshold(final := best(logits, evidence), y)
         return best._replace(val_score=kind.val_score(final, y, threshold), threshold=threshold)

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hopgt.data.labels import LABEL_SEPARATOR
+from hopgt.data.labels import INTEGER, LABEL_SEPARATOR
 from hopgt.models.encoding import positions
 from hopgt.train.metrics import METRICS, class_scores, scores
 
@@ -56,6 +57,10 @@ class TaskKind(ABC):
         losses = torch.stack([self.summed_loss(logits / t, y) for t in self.temperatures]) / len(y)
         return float(losses.min()), self.temperatures[int(losses.argmin())]
 
+    def fit_scale(self, logits: Tensor, y: Tensor) -> float:
+        """The factor that calibrates `logits`."""
+        return 1 / self.calibrate(logits, y)[1]
+
     def fit_threshold(self, logits: Tensor, y: Tensor) -> float:
         return 0.0
 
@@ -87,6 +92,10 @@ class TaskKind(ABC):
         """Against another table's labels. A class that is new there can only be missed."""
         if classes is None:
             y, classes = as_classes(y)
+        own = {_whole(name): name for name in self.classes}
+        classes = [
+            name if name in self.classes else own.get(_whole(name), name) for name in classes
+        ]
         known = list(dict.fromkeys(self.classes + classes))
         number = positions(classes, known)
         if y.dim() == 1 and isinstance(self, Classification):
@@ -95,6 +104,10 @@ class TaskKind(ABC):
         has = torch.zeros(len(y), len(known)).index_copy_(1, number, has.float())
         given = F.pad(self.columns(self.decide(logits, threshold)), (0, len(known) - self.outputs))
         return scores(given > 0.5, has)
+
+
+def _whole(name: str) -> str:
+    return match[1] if (match := INTEGER.fullmatch(name)) else name
 
 
 def _best_threshold(margins: Tensor, has: Tensor) -> float:
@@ -129,9 +142,8 @@ class Classification(TaskKind):
         return y.bincount(minlength=self.outputs).log1p()
 
     def decide(self, logits: Tensor, threshold: float = 0.0) -> Tensor:
-        return (
-            logits - threshold * (torch.arange(self.outputs, device=logits.device) == self.positive)
-        ).argmax(1)
+        is_positive = torch.arange(self.outputs, device=logits.device) == self.positive
+        return (logits - threshold * is_positive).argmax(1)
 
     def decode(self, logits: Tensor, threshold: float) -> tuple[list[Any], Tensor]:
         return [self.classes[c] for c in self.decide(logits, threshold).tolist()], logits.softmax(1)
@@ -175,12 +187,9 @@ class MultiLabel(TaskKind):
         return logits > threshold
 
     def decode(self, logits: Tensor, threshold: float) -> tuple[list[Any], Tensor]:
-        sets = (
-            zip(self.classes, row, strict=True) for row in self.decide(logits, threshold).tolist()
-        )
-        return [
-            LABEL_SEPARATOR.join(name for name, has in pairs if has) for pairs in sets
-        ], logits.sigmoid()
+        given = self.decide(logits, threshold).tolist()
+        labels = [LABEL_SEPARATOR.join(compress(self.classes, row)) for row in given]
+        return labels, logits.sigmoid()
 
     def fit_threshold(self, logits: Tensor, y: Tensor) -> float:
         return _best_threshold(logits, (y > 0.5).float())

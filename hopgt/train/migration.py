@@ -1,4 +1,4 @@
-"""Brings what formats 1 to 3 stored into today's form. No other file knows of them."""
+"""Brings what formats 1 to 3 stored into today's form. What differed is written only here."""
 
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ from hopgt.train import storage
 from hopgt.train.kinds import TaskKind
 from hopgt.train.label_propagation import Evidence, Propagation, Walks
 from hopgt.train.profiles import WALKS_AT_ONCE, Profiles
-from hopgt.train.recipe import Recipe
+from hopgt.train.recipe import Recipe, setting_names
 from hopgt.train.task import Split
 from hopgt.train.trainer import Epoch, best_epoch
 
@@ -26,7 +26,7 @@ def upgrade_run(saved: dict[str, Any], ids: dict[str, Any]) -> None:
     saved["task"] = {"name": "multilabel" if saved["multi_label"] else "classification"}
     saved["task"]["classes"] = saved["classes"]
     saved["results"] = [_upgrade_result(name, result) for result in saved["results"]]
-    saved["edge_types"] = []
+    saved["edge_types"], saved["sha256"] = [], {}
     for node_type in saved["node_types"]:
         node_type["encoding"] = {}
     known = ids.setdefault("known", {"ids": [], "y": []})
@@ -44,6 +44,16 @@ def upgrade_checkpoint(saved: storage.Saved) -> storage.Saved:
     notes["results"], notes["fitted"] = [_upgrade_result(name, r) for r in notes["results"]], []
     tensors["kept0"] = tensors.pop("kept", {})
     return saved
+
+
+def settings_to_resume(
+    saved: storage.Saved, model: str | None
+) -> tuple[str, dict[str, Any]] | None:
+    """The model and settings of a checkpoint that keeps them, unless another model is asked for."""
+    began = saved.notes["identity"]
+    if not began.get("keeps_settings") or model not in (None, began["model"]):
+        return None
+    return began["model"], {name: began[name] for name in setting_names(began["model"])}
 
 
 def _upgrade_result(name: str, result: dict[str, Any]) -> dict[str, Any]:
@@ -70,11 +80,10 @@ class Refit:
         self.y, self.kind, self.profiles = y, kind, profiles
 
     def evidence(self, walks: Walks, sources: Tensor, nodes: Tensor) -> Evidence:
-        graph, known = (
-            walks.graph,
-            Split(sources[sources >= 0], self.y.to(nodes.device)[sources >= 0]),
-        )
-        candidates = graph.of_same_types(known.targets).nonzero()[:, 0]
+        graph, found = walks.graph, sources >= 0
+        known = Split(sources[found], self.y.to(nodes.device)[found])
+        types = graph.node_type[known.targets].unique()
+        candidates = torch.isin(graph.node_type, types).nonzero()[:, 0]
         products = len(candidates) * (graph.num_nodes + graph.edge_index.size(1)) * walks.steps
         walks = _ExactWalks(graph, walks.steps, lambda: candidates)
         fit = Propagation.fit(

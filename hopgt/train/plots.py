@@ -104,9 +104,8 @@ def errors(predicted: Tensor, actual: Tensor, nodes: str) -> Figure:
 
 def _quarters(values: Tensor) -> tuple[Tensor, list[str]]:
     bounds = np.unique(np.quantile(values.numpy(), [0.25, 0.5, 0.75, 1]))
-    return torch.from_numpy(np.searchsorted(bounds, values)), [
-        f"up to {bound:.4g}" for bound in bounds
-    ]
+    quarter = torch.from_numpy(np.searchsorted(bounds, values.numpy()))
+    return quarter, [f"up to {bound:.4g}" for bound in bounds]
 
 
 def outcomes(decided: Tensor, y: Tensor, names: list[str], nodes: str) -> Figure:
@@ -150,9 +149,8 @@ def _to_plane(points: np.ndarray) -> np.ndarray:
         return np.zeros((len(points), 2))
     start = "pca" if points.shape[1] > 1 else "random"
     perplexity = min(30, (len(points) - 1) / 3)
-    return TSNE(perplexity=perplexity, init=start, max_iter=500, random_state=0).fit_transform(
-        points
-    )
+    tsne = TSNE(perplexity=perplexity, init=start, max_iter=500, random_state=0)
+    return tsne.fit_transform(points)
 
 
 def _commonest(counts: Tensor, names: list[str], most: int) -> tuple[Tensor, list[str]]:

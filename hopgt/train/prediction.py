@@ -28,11 +28,12 @@ from hopgt.train.profiles import node_keys
 from hopgt.train.report import shown
 from hopgt.train.run import Run
 from hopgt.train.storage import replacing
-from hopgt.train.task import node_store, read_labels
+from hopgt.train.task import labels_of, node_store
 
 logger = logging.getLogger("hopgt")
 
 FEWEST_KNOWN = 0.05  # Of a type's nodes. Below it, the ids have probably changed their form.
+ENOUGH_ROWS = 100  # In fewer, a column may be empty by chance.
 BATCHES_PER_PLAN = 16
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@－＝＋＠]")
 _NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
@@ -148,7 +149,12 @@ def _compare_with_training(run: Run, data: Any, are_same: bool) -> None:
         if (table := (parts.node_sets | parts.edge_sets).get(known.name)) is None:
             continue
         name, size = shown(known.name), len(table.nodes)
-        for column in known.encoding.moved_columns(in_fitted_order(known, table)):
+        x = in_fitted_order(known, table)
+        if size >= min(known.num_nodes, ENOUGH_ROWS):
+            for lost in known.encoding.lost_columns(table, x, known.feature_names):
+                message = f"column {lost!r} of {name} has no value that the run knows"
+                warnings.warn(message, stacklevel=4)
+        for column in known.encoding.moved_columns(x):
             low, *_, high = known.encoding.quantiles[column]
             column_name = known.feature_names[column] if known.feature_names else column
             message = f"column {column_name!r} of {name} has moved far outside its training range"
@@ -159,12 +165,12 @@ def _compare_with_training(run: Run, data: Any, are_same: bool) -> None:
                 if table.ids
                 else min(size, known.num_nodes)
             )
-            found *= are_same or run.target not in (None, known.name)
+            cause = "their ids have changed"
+            if not are_same and run.target in (None, known.name):
+                found, cause = 0, "their rows have changed, so give them ids"
             logger.info(message := f"the run knows {found:,} of the {size:,} nodes of {name}")
             if found < FEWEST_KNOWN * min(size, known.num_nodes):
-                warnings.warn(
-                    f"{message}; unless they are new, their ids have changed", stacklevel=4
-                )
+                warnings.warn(f"{message}; unless they are new, {cause}", stacklevel=4)
 
 
 def _check_complete(run: Run, data: Any) -> None:
@@ -201,13 +207,11 @@ def _training_order(graph: Graph, data: Any) -> Tensor | None:
 def _test_metrics(run: Run, store: Any, logits: Tensor, test: Tensor) -> dict[str, float]:
     if store.get("y") is None:
         return {}
-    y, classes = read_labels(store, len(logits))
+    y, classes = labels_of(store, len(logits), run.task.name)
     test = test[is_labelled(y[test])]
-    return (
-        run.task.score_later(logits[test], y[test], classes, run.blend.threshold)
-        if len(test)
-        else {}
-    )
+    if not len(test):
+        return {}
+    return run.task.score_later(logits[test], y[test], classes, run.blend.threshold)
 
 
 def _columns(numbers: Tensor) -> np.ndarray:

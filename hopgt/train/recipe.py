@@ -65,7 +65,9 @@ def preset_settings(model: str, name: str) -> dict[str, Any]:
 def recipes(model: str, settings: dict[str, Any]) -> list[Recipe]:
     """A setting goes to each of the model's networks that has it."""
     for name in sorted(settings.keys() - setting_names(model))[:1]:
-        raise TypeError(f"train: the model {model} has no setting {name!r}")
+        if owners := [other for other in MODELS if name in setting_names(other)]:
+            raise ValueError(f"train: {name!r} is a setting of {owners}, but the model is {model}")
+        raise TypeError(f"train: no model has a setting {name!r}")
     return [
         Recipe.of(
             network, {name: settings[name] for name in settings.keys() & setting_names(network)}

@@ -47,10 +47,6 @@ class SeedResult:
         """From 0."""
         return best_epoch(self.history)
 
-    @property
-    def best(self) -> Epoch:
-        return self.history[self.best_epoch]
-
 
 def best_of(results: list[SeedResult]) -> SeedResult:
     return min(results, key=lambda result: result.blend.val_loss)

@@ -134,8 +134,8 @@ class Run:
         ids = storage.read_json(folder / storage.IDS)
         tensors, _ = storage.read_tensors(folder / storage.WEIGHTS)
         try:
-            _check_digests(folder, saved)
             migration.upgrade_run(saved, ids)
+            _check_digests(folder, saved)
             run = cls._of(saved, ids, tensors)
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
@@ -154,10 +154,8 @@ class Run:
             ]
             for key in ("node_types", "edge_types")
         )
-        schema, known = (
-            Schema(node_types, saved["relations"], {}, edge_types),
-            KnownLabels(**ids["known"]),
-        )
+        schema = Schema(node_types, saved["relations"], {}, edge_types)
+        known = KnownLabels(**ids["known"])
         if len(known.ids) != len(known.y) or any(
             t.ids and len(t.ids) != t.num_nodes for t in node_types
         ):
@@ -196,7 +194,7 @@ def _check_digests(folder: Path, saved: dict[str, Any]) -> None:
     description = {
         key: value for key, value in saved.items() if key not in ("format_version", "sha256")
     }
-    for name, expected in saved.get("sha256", {}).items():
+    for name, expected in saved["sha256"].items():
         if name not in (storage.DESCRIPTION, storage.IDS, storage.WEIGHTS):
             raise ValueError(f"{storage.DESCRIPTION} names the unknown file {name!r}")
         content = description if name == storage.DESCRIPTION else (folder / name).read_bytes()

@@ -86,7 +86,7 @@ class Seeds:
         )
 
         def alone(val_logits: Tensor, test_logits: Tensor) -> dict[str, float]:
-            scale = 1 / kind.calibrate(val_logits, val)[1]
+            scale = kind.fit_scale(val_logits, val)
             return kind.score(
                 scale * test_logits, test, kind.fit_threshold(scale * val_logits, val)
             )

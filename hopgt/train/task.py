@@ -1,6 +1,5 @@
 """What is to be learned: targets, their labels and their split."""
 
-import re
 import warnings
 from dataclasses import dataclass
 from itertools import combinations
@@ -10,7 +9,14 @@ import torch
 from torch import Tensor
 
 from hopgt.checks import Checks
-from hopgt.data.fields import SPLITS, are_nearly_unique, is_labelled
+from hopgt.data.fields import (
+    SPLITS,
+    VALIDATION_SHARE,
+    are_nearly_unique,
+    is_labelled,
+    stratified_split,
+)
+from hopgt.data.labels import INTEGER
 from hopgt.models import Graph
 from hopgt.models.parts import is_hetero
 from hopgt.train.kinds import (
@@ -41,12 +47,20 @@ class Task:
 
     @classmethod
     def of(
-        cls, data: Any, graph: Graph, target: str | None = None, task: str | None = None
+        cls,
+        data: Any,
+        graph: Graph,
+        target: str | None = None,
+        task: str | None = None,
+        needs_val: bool = False,
     ) -> "Task":
-        """From `y`, the three masks and, if there, `classes`. The labels imply the task."""
+        """From `y`, the three masks and, if there, `classes`. The labels imply the task.
+
+        With `needs_val`, a missing val split is drawn from the train split.
+        """
         target = labelled_type(data, target)
         store, nodes = node_store(data, target), graph.nodes(target).cpu()
-        check, (y, classes) = Checks("train"), read_labels(store, len(nodes))
+        check, (y, classes) = Checks("train"), labels_of(store, len(nodes), task)
         labelled = is_labelled(y)
         masks = {}
         for name in SPLITS:
@@ -58,6 +72,12 @@ class Task:
                 raise ValueError(f"some nodes are in both the {first} and the {second} split")
         if not masks["train"].any():
             raise ValueError("no labelled node is in the train split")
+        if graph.num_nodes < 2:
+            raise ValueError("the graph has a single node, which leaves nothing to learn")
+        if needs_val and not masks["val"].any():
+            shares = 1 - VALIDATION_SHARE, VALIDATION_SHARE
+            part = stratified_split(y, masks["train"].nonzero()[:, 0], shares, seed=0)
+            masks["train"], masks["val"] = part == 0, part == 1
         if not masks["val"].any():
             warnings.warn("no node is in the val split: stopping on the train split", stacklevel=2)
             masks["val"] = masks["train"]
@@ -67,21 +87,31 @@ class Task:
 
 
 def _guess_task(y: Tensor, classes: list[str] | None, labelled: Tensor) -> str:
-    if classes is None or y.dim() == 2:
-        return Regression.name if classes is None else MultiLabel.name
-    if not all(re.fullmatch(r"-?[0-9]+(\.0*)?", name) for name in classes):
+    if y.dim() == 2:
+        return MultiLabel.name
+    if classes is None:
+        is_binary = ((y == 0) | (y == 1))[labelled].all()
+        return Classification.name if is_binary else Regression.name
+    if not all(map(INTEGER.fullmatch, classes)):
         return Classification.name
     values = as_values(y, classes)[labelled]
     distinct = values.unique()
-    is_crowded = len(distinct) > MOST_INTEGER_CLASSES and distinct[-1] > 1.1 * len(distinct)
-    if len(distinct) > MOST_INTEGER_CLASSES and distinct[0] < -1:  # Nobody numbers classes so.
+    are_many = len(distinct) > MOST_INTEGER_CLASSES
+    if are_many and distinct[0] < -1:  # Nobody numbers classes so.
         return Regression.name
-    if is_crowded or are_nearly_unique(values):
+    skips_numbers = distinct[-1] > 1.1 * len(distinct)
+    if (are_many and skips_numbers) or are_nearly_unique(values):
         raise ValueError(
             f"{len(values):,} labels are {len(distinct):,} different integers, which are hardly "
             "classes; pass --task regression, or --task classification if they are"
         )
     return Classification.name
+
+
+def _spread(deviations: Tensor) -> float:
+    """Their mean, after clipping those that would outweigh all others."""
+    usual = deviations[deviations > 0].median().nan_to_num(1)
+    return float(deviations.clamp(max=20 * usual).mean()) or 1.0
 
 
 def _kind_of(
@@ -92,14 +122,13 @@ def _kind_of(
     if task == Regression.name:
         values = as_values(y, classes)
         median = float(values[train].median())
-        kind = Regression([], median, float((values[train] - median).abs().mean()) or 1.0)
+        kind = Regression([], median, _spread((values[train] - median).abs()))
         return kind, kind.encode(values)
     if classes is None:
         y, classes = as_classes(y)
     if task == MultiLabel.name:
-        return MultiLabel(classes), y if y.dim() == 2 else Classification(classes).columns(
-            y.clamp(min=0)
-        )
+        sets = y if y.dim() == 2 else Classification(classes).columns(y.clamp(min=0))
+        return MultiLabel(classes), sets
     if y.dim() == 2:
         raise ValueError("a classification needs one label for each node, but some have several")
     return Classification(classes, int(2 * (y[train] == 1).sum() <= train.sum())), y
@@ -125,7 +154,7 @@ def node_store(data: Any, target: str | None) -> Any:
     return data.node_stores[0] if target is None else data[target]
 
 
-def read_labels(store: Any, count: int) -> tuple[Tensor, list[str] | None]:
+def labels_of(store: Any, count: int, task: str | None) -> tuple[Tensor, list[str] | None]:
     """`y` and its classes. Floats of shape [n] are quantities, and have none."""
     check, y = Checks("train"), store.y
     if isinstance(y, Tensor) and y.is_floating_point() and y.dim() == 1:
@@ -143,6 +172,14 @@ def read_labels(store: Any, count: int) -> tuple[Tensor, list[str] | None]:
     else:
         check.indices("y", y := y.flatten() if isinstance(y, Tensor) else y, [count])
         y = y.long().cpu()
+        if "classes" not in store and task == Regression.name:
+            return y.double(), None
+        if "classes" not in store and count:
+            # One negative number marks the unlabelled nodes, but several are labels.
+            if len(y[y < 0].unique()) > 1:
+                return as_classes(y.double())
+            if y.max() > max(count, 2**16):  # Too many numbers to make a class of each.
+                return as_classes(y.double().where(y >= 0, torch.nan))
     found = y.size(1) if y.dim() == 2 else int(y.max()) + 1 if count else 0
     classes = [str(name) for name in store.get("classes", range(found))]
     if len(classes) < found or (y.dim() == 2 and len(classes) > found):

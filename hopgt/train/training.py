@@ -22,7 +22,7 @@ from hopgt.train.ensemble import weighted_sum
 from hopgt.train.label_propagation import Evidence, Propagation, Walks
 from hopgt.train.loader import Loader
 from hopgt.train.profiles import node_keys
-from hopgt.train.recipe import Recipe, implied_model, preset_settings, recipes, setting_names
+from hopgt.train.recipe import AUTO, Recipe, implied_model, preset_settings, recipes
 from hopgt.train.results import best_of
 from hopgt.train.run import KnownLabels, Run, join_networks
 from hopgt.train.seeds import Seeds, new_model
@@ -70,8 +70,9 @@ def train(
         if data is None or isinstance(data, str | Path):
             data = load_graph(data, directed=directed)
         target = labelled_type(data, target)
-        problem = Task.of(data, Graph.of(data, Schema.of(data), device), target, task)
-        graph, store, nodes = problem.graph, node_store(data, target), problem.graph.nodes(target)
+        graph = Graph.of(data, Schema.of(data), device)
+        problem = Task.of(data, graph, target, task, needs_val=model == AUTO)
+        store, nodes = node_store(data, target), graph.nodes(target)
         ids, keys = node_ids(store), node_keys(data)
         row_marks = (
             marks.marks_of(store, graph, nodes, len(nodes)) if marks.is_numbered(store) else []
@@ -124,9 +125,8 @@ def train(
             warnings.warn(message, stacklevel=2)
         if plots and out is not None:
             split = "test" if len(problem.test.y) else "val"
-            outputs = [
-                loader.outputs(loader.model, split) for _, loader in kept
-            ]  # Every rank has a share.
+            # Every rank computes its share of the outputs.
+            outputs = [loader.outputs(loader.model, split) for _, loader in kept]
             if folder:
                 with needs_extra("plotting", "train"):
                     from hopgt.train.plots import draw  # Its libraries take seconds to import.
@@ -155,10 +155,8 @@ def _unfinished(folder: Path | None, overwrite: bool) -> storage.Saved | None:
 def _choose(
     model: str | None, preset: str | None, given: dict[str, Any], saved: storage.Saved | None
 ) -> tuple[str, list[Recipe]]:
-    began = saved.notes["identity"] if saved else {}
-    if began.get("keeps_settings") and model in (None, began["model"]):
-        model = str(began["model"])
-        return model, recipes(model, {name: began[name] for name in setting_names(model)} | given)
+    if saved and (began := migration.settings_to_resume(saved, model)):
+        return began[0], recipes(began[0], began[1] | given)
     model = model or implied_model(preset, given)
     return model, recipes(model, ({} if preset is None else preset_settings(model, preset)) | given)
 
@@ -174,10 +172,8 @@ def _propagate(
     """From the train split to the other two."""
     # Without a val split of its own, nothing could say how far to trust the walks.
     steps = 0 if torch.equal(task.val.targets, task.train.targets) else settings.label_walks
-    walks, nodes = (
-        Walks(task.graph, steps, lambda: keys),
-        torch.cat([task.val.targets, task.test.targets]),
-    )
+    walks = Walks(task.graph, steps, lambda: keys)
+    nodes = torch.cat([task.val.targets, task.test.targets])
     fit = Propagation.fit(walks, task.train, task.kind, settings.walk_profiles)
     evidence = Evidence.none(len(nodes), task.kind.outputs, nodes.device)
     if fit:

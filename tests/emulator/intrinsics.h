@@ -126,7 +126,6 @@ template <class T> T max(T a, emulator::Same<T> b) { return b > a || a != a ? b 
 inline void __syncthreads() { emulator::block_barrier(false); }
 inline int __syncthreads_count(int predicate) { return emulator::block_barrier(predicate).votes; }
 inline int __syncthreads_or(int predicate) { return __syncthreads_count(predicate) > 0; }
-inline int __syncthreads_and(int predicate) { return !__syncthreads_or(!predicate); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::warp_collective(mask, {}, [](const emulator::Share*, unsigned) {}); }
 
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
@@ -148,7 +147,6 @@ template <class T> T __reduce_max_sync(unsigned mask, T x) { return emulator::re
 inline unsigned __reduce_or_sync(unsigned mask, unsigned x) { return emulator::reduce(mask, x, std::bit_or<>{}); }
 inline unsigned __ballot_sync(unsigned mask, int predicate) { return __reduce_or_sync(mask, unsigned{predicate != 0} << emulator::lane()); }
 inline int __any_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate) != 0; }
-inline int __all_sync(unsigned mask, int predicate) { return !__any_sync(mask, !predicate); }
 
 // No other thread runs between a read and its write.
 template <class T> T atomicExch(T* at, emulator::Same<T> x) { const T old = *at; *at = x; return old; }
@@ -165,16 +163,9 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 
 inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
-inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
-inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
 inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }
-inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
 
-// nvcc fuses a * b + c unless it is written with these. The host build never does.
-inline double __dadd_rn(double a, double b) { return a + b; }
-inline double __dsub_rn(double a, double b) { return a - b; }
+// nvcc fuses a * b + c unless it is written with this. The host build never does.
 inline double __dmul_rn(double a, double b) { return a * b; }
-inline double __ddiv_rn(double a, double b) { return a / b; }
-inline double __dsqrt_rn(double a) { return sqrt(a); }
 // clang-format on

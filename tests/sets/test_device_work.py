@@ -78,6 +78,4 @@ def test_a_training_step_does_not_wait_and_sums_in_a_fixed_order(name):
         with device_work() as counts:
             trainer.backward(next(loader.steps("train")))
     assert counts["launches"]
-    # As in R-GCN, each block of the deep network reads bounds that stay on the host.
-    on_host = 2 * model.settings.blocks if name == "deep" else 0
-    assert (counts["waits"], counts["sums in any order"]) == (on_host, 0)
+    assert (counts["waits"], counts["sums in any order"]) == (0, 0)

@@ -47,9 +47,8 @@ def fps(
         raise ValueError(check.message("ratio", "to lie in (0, 1]", ratio))
     batch_size = None if batch_size is None else check.integer("batch_size", batch_size)
     seed = draw_start(x.device, random_start)
-    return _fps(_Arguments(x, batch, seed, float(ratio), batch_size, backend_for("fps", x.device)))[
-        0
-    ]
+    backend = backend_for("fps", x.device)
+    return _fps(_Arguments(x, batch, seed, float(ratio), batch_size, backend))[0]
 
 
 class _Arguments(NamedTuple):

@@ -151,11 +151,8 @@ def _probe(search: Search, reach: float, most: int, queries: Tensor) -> Tensor:
 def _find(search: Search, reach: float, k: int | Tensor) -> _Lists:
     plan = search.plan(k)
     search.check_fits(plan.edges, _REMEDY)
-    neighbors, starts, sizes = (
-        plan.counts.new_empty(plan.edges),
-        plan.starts,
-        torch.zeros_like(plan.counts),
-    )
+    neighbors, starts = plan.counts.new_empty(plan.edges), plan.starts
+    sizes = torch.zeros_like(plan.counts)
     search.run(plan, Outputs(None, neighbors, None, sizes, reach))
     if plan.y_ids is not None:
         starts, sizes = (torch.empty_like(x).index_copy_(0, plan.y_ids, x) for x in (starts, sizes))

@@ -71,6 +71,6 @@ class SparseRows:
         counts, _, rows, entries = self.by_column
         return SparseRows(counts[:, 0], rows.long(), self.values[entries], len(self))
 
-    def times(self, weight: Tensor, values: Tensor) -> Tensor:
-        """X @ weight [width, d], where X has this pattern and these `values`."""
-        return aggregate(weight, self.edges, "sum", weight=values.to(weight.dtype))
+    def times(self, weight: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
+        """X @ weight [width, d] + bias, where X has this pattern and these `values`."""
+        return aggregate(weight, self.edges, "sum", weight=values.to(weight.dtype), bias=bias)
