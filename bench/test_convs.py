@@ -68,6 +68,7 @@ ON_A_GPU = {
 CASES = {
     f"{layer}, {name}": replace(case, layer=layer)
     for layer in hopgt.nn.PYG_LAYERS
+    if layer != "DynamicEdgeConv"  # It takes points, not edges.
     for name, case in (GRAPHS | ON_A_GPU).items()
 }
 

@@ -38,8 +38,8 @@ def paper(**settings: Any) -> Column:
     return Column({"preset": "paper", **settings})
 
 
-def deep(blocks: int, hops: int) -> Column:
-    return Column({"model": "deep", "blocks": blocks, "block_hops": hops, "label_walks": 0})
+def two_blocks(hops: int) -> Column:
+    return Column({"model": "deep", "blocks": 2, "block_hops": hops, "label_walks": 0, "seeds": 3})
 
 
 TABLES = {
@@ -55,13 +55,13 @@ TABLES = {
     ),
     "presets": Table(
         {
-            "H²Gormer": Column({"preset": OWN_PRESET}),
-            "KA-GMN": Column({"model": "kagmn", "preset": OWN_PRESET}),
+            "H²Gormer": Column({"preset": OWN_PRESET, "seeds": 3}),
+            "KA-GMN": Column({"model": "kagmn", "preset": OWN_PRESET, "seeds": 3}),
         },
         PAPERS_GRAPHS,
     ),
     "hops": Table(
-        {f"{hops} of 2 blocks": deep(2, hops) for hops in (1, 2, 3)},
+        {f"{hops} hops": two_blocks(hops) for hops in (1, 2, 3)},
         ("minesweeper", "wisconsin", "acm"),
     ),
     "ablation": Table(

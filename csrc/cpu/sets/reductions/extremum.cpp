@@ -13,7 +13,7 @@ int sign_of(const SetProblem& problem) { return problem.settings.policy == "min"
 template <class V>
 HOPGT_INLINE void keep_larger(V value, V its_ties, V& best, V& ties) {
   ties = value > best ? its_ties : value == best ? ties + its_ties : ties;
-  best = (value > best) | (value != value) ? value : best;
+  best = ((value > best) | (value != value)) ? value : best;
 }
 
 struct Extremum {
