@@ -34,10 +34,10 @@ def flat(data):
     return Graph.of(data, Schema.of(data), torch.device("cpu"))
 
 
-def evidence_of(data):
+def evidence_of(data, voters=1000):
     known, nodes = data.train_mask.nonzero()[:, 0], torch.arange(data.num_nodes)
     walks = Walks(flat(data), 4, lambda: nodes)
-    fit = Propagation.fit(walks, Split(known, data.y[known]), KIND, profiles=True)
+    fit = Propagation.fit(walks, Split(known, data.y[known]), KIND, voters)
     return fit and fit.evidence(walks, known, nodes)
 
 
@@ -82,6 +82,13 @@ def test_nodes_of_a_type_without_labels_get_the_walks_votes():
     data = communities()
     data.node_type = (~data.train_mask).long()
     assert train(data, **OPTIONS).results[0].test["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("voters", [0, 32, 1000])
+def test_any_number_of_voters_gives_sound_evidence(voters):
+    data = communities()
+    is_right = evidence_of(data, voters).logits.argmax(1) == data.y
+    assert is_right[data.test_mask].float().mean() > 0.95
 
 
 def test_labels_that_do_not_predict_each_other_give_no_evidence():

@@ -46,10 +46,8 @@ class Propagation:
     ballots: Tensor  # [lengths, voters, outputs]
 
     @classmethod
-    def fit(
-        cls, walks: "Walks", known: Split, kind: TaskKind, profiles: bool
-    ) -> "Propagation | None":
-        """None if the `known` labels do not predict one another."""
+    def fit(cls, walks: "Walks", known: Split, kind: TaskKind, voters: int) -> "Propagation | None":
+        """None if the `known` labels do not predict one another. At most `voters` profiles vote."""
         if len(known.y) < FOLDS or not walks.steps or not walks.graph.edge_index.numel():
             return None
         y, sources, walker = kind.columns(known.y), known.targets, walks.walker
@@ -62,11 +60,16 @@ class Propagation:
         mass, hidden = sums[..., -1], torch.cat([hidden for _, hidden in folds])
         usual = mass.where(mass > 0, torch.nan).nanmedian(1).values.nan_to_num(1)
         votes, ballots = _votes(sums, usual[:, None, None]), y.new_empty(0, 0, y.size(1))
-        if profiles:  # Their time is cubic in the voters, so of many labels only a sample votes.
+        if voters:
             hidden, votes = hidden[:ENOUGH_HIDDEN], votes[:, :ENOUGH_HIDDEN]
-            cosines = walks.profiles.cosines(sources[hidden])
-            votes = torch.cat([votes, _hidden_votes(cosines, y[hidden])])
-            ballots = ridge(cosines, y[hidden]).float()
+            voting, others = hidden[:voters], hidden[voters:]
+            cosines = walks.profiles.cosines(sources[voting])
+            ballots = ridge(cosines, y[voting]).float()
+            alike = [_hidden_votes(cosines, y[voting])]
+            if len(others):
+                for_others = walks.profiles.votes(sources[voting], ballots, sources[others])
+                alike.append(torch.stack([*for_others]))
+            votes = torch.cat([votes, torch.cat(alike, 1)])
         if (fit := _fit(votes.double(), known.y[hidden], kind)) is None:
             return None
         return cls(_centred(y), usual, *fit, hidden[: ballots.size(1)], ballots)
@@ -104,6 +107,11 @@ class Walks:
     @cached_property
     def profiles(self) -> Profiles:
         return Profiles(self.walker, self.keys())
+
+
+def most_voters(graph: Graph) -> int:
+    """Each voter costs a walk over all edges, so a larger graph gets fewer, in the same time."""
+    return min(max(2**30 // max(graph.edge_index.size(1), 1), 128), ENOUGH_HIDDEN)
 
 
 def _centred(y: Tensor) -> Tensor:

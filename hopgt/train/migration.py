@@ -86,9 +86,8 @@ class Refit:
         candidates = torch.isin(graph.node_type, types).nonzero()[:, 0]
         products = len(candidates) * (graph.num_nodes + graph.edge_index.size(1)) * walks.steps
         walks = _ExactWalks(graph, walks.steps, lambda: candidates)
-        fit = Propagation.fit(
-            walks, known, self.kind, self.profiles and len(known.y) <= 2048 and products <= 2**35
-        )
+        has_profiles = self.profiles and len(known.y) <= 2048 and products <= 2**35
+        fit = Propagation.fit(walks, known, self.kind, len(known.y) if has_profiles else 0)
         if fit is None:
             return Evidence.none(len(nodes), self.kind.outputs, nodes.device)
         logits, reached = fit.evidence(walks, known.targets, nodes)

@@ -19,7 +19,7 @@ from hopgt.models import Graph, Schema
 from hopgt.models.parts import node_ids, read_parts
 from hopgt.train import marks, migration, ranks, report, storage
 from hopgt.train.ensemble import weighted_sum
-from hopgt.train.label_propagation import Evidence, Propagation, Walks
+from hopgt.train.label_propagation import Evidence, Propagation, Walks, most_voters
 from hopgt.train.loader import Loader
 from hopgt.train.profiles import node_keys
 from hopgt.train.recipe import AUTO, Recipe, implied_model, preset_settings, recipes
@@ -174,7 +174,8 @@ def _propagate(
     steps = 0 if torch.equal(task.val.targets, task.train.targets) else settings.label_walks
     walks = Walks(task.graph, steps, lambda: keys)
     nodes = torch.cat([task.val.targets, task.test.targets])
-    fit = Propagation.fit(walks, task.train, task.kind, settings.walk_profiles)
+    voters = most_voters(task.graph) if settings.walk_profiles else 0
+    fit = Propagation.fit(walks, task.train, task.kind, voters)
     evidence = Evidence.none(len(nodes), task.kind.outputs, nodes.device)
     if fit:
         evidence = fit.evidence(walks, task.train.targets, nodes)
