@@ -111,7 +111,7 @@ CASES = {
         PAPERS, distribution="Zipf words", points=100_000, width=30_000, headline=True
     ),
     "200,000 on a 3-D surface × 16": replace(
-        CLOUD, distribution="surface", points=200_000, width=16
+        CLOUD, distribution="surface", points=200_000, width=16, headline=True
     ),
     "base: 6,000 × 64, k = 16": Case(peers=LARGE.peers),
     "tiny: 30 × 8, k = 4": TINY,

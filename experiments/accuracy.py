@@ -80,8 +80,8 @@ TABLES = {
 def run(data: Any, settings: dict[str, Any]) -> Cell:
     if settings.get("model") == BOOSTING:
         return {"test": [boost(data, str(labelled_type(data, None)))]}
-    start = time.process_time()
-    results = train(data, device="cpu", **{"seeds": SEEDS} | settings).results
+    start, settings = time.process_time(), {"seeds": SEEDS, **settings}
+    results = train(data, device="cpu", **settings).results
     return {
         "seconds": (time.process_time() - start) / len(results),
         "test": [result.test for result in results],

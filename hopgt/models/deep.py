@@ -97,8 +97,8 @@ class DeepNetwork(TableModel):
     def run(self, batch: Batch) -> Output:
         h = self.embed(batch.inputs, batch.bins) + self.degree_bins(batch.degree_bins)
         h = h + batch.degrees.times(DEGREE_GAIN * self.degree_weight, batch.degrees.values)
-        for block in self.blocks:  # A block keeps about four times as much as an encoder layer.
-            h = run_layer(block, h, batch.neighbors, rows=4 * len(h))
+        for block in self.blocks:  # A block keeps a dozen tensors of the size of `h`.
+            h = run_layer(block, h, batch.neighbors, rows=12 * len(h))
         return self.head(h, batch.targets)
 
 
