@@ -12,6 +12,7 @@ from hopgt.data import generate_graph
 from hopgt.models import H2Gormer
 from hopgt.train import Loader, Task, Trainer, TrainSettings, predict, train
 from hopgt.train.metrics import scores
+from hopgt.train.trainer import Epoch
 from tests.support import ROOT, assert_close, real_graph
 
 QUICK = {"width": 16, "layers": 1, "encoder_layers": 2, "hops": 2, "device": "cpu"}
@@ -78,6 +79,22 @@ def test_stops_early_and_keeps_the_best_epoch():
     probabilities = predict(run, data).probabilities[mask]
     loss = torch.nn.functional.nll_loss(probabilities.log(), data["author"].y[mask]).item()
     assert loss == pytest.approx(min(epoch.val_loss for epoch in result.history), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("large_from", "rival", "epochs"), [(10**6, 0.0, 60), (1000, 0.0, 24), (1000, 0.9, 60)]
+)
+def test_only_a_network_that_is_behind_on_a_large_graph_is_cut_short(
+    large_from, rival, epochs, monkeypatch
+):
+    monkeypatch.setattr("hopgt.train.trainer.LARGE_GRAPH", large_from)
+    data = generate_graph(200, 500)
+    model = H2Gormer(data, 4)
+    loader = Loader(model, Task.of(data, model.flatten(data)))
+    trainer = Trainer(model, loader, TrainSettings(epochs=60, patience=23), 0, rival)
+    while not trainer.done:  # The loss falls steadily, and passes 0 only in the last epoch.
+        trainer.history.append(Epoch(0, 1 - len(trainer.history) / 58.5, 0, 1, 0))
+    assert len(trainer.history) == epochs
 
 
 def test_a_models_penalty_is_trained():

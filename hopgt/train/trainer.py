@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hopgt.models import GraphModel
+from hopgt.models import Graph, GraphModel
 from hopgt.settings import Settings, setting
 from hopgt.train import ranks
 from hopgt.train.ensemble import members_of, outputs_of_members
 from hopgt.train.kinds import TaskKind
 from hopgt.train.loader import Loader, Step
+
+LARGE_GRAPH = 1_200_000
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Trainer:
     """Optimises `model`. What is evaluated and kept is a running mean of its weights.
 
     It gives up once it gains too slowly to reach the val loss `rival` in the epochs that are left.
+    On a large graph, where epochs are dear, a network that is behind gets only some of them.
     """
 
     def __init__(
@@ -100,7 +103,10 @@ class Trainer:
         earlier, recent = losses[: -s.patience], losses[-s.patience :]
         if len(losses) >= s.epochs or not earlier:
             return len(losses) >= s.epochs
-        needed = (min(recent) - self.rival) * s.patience / (s.epochs - len(losses))
+        left = _epochs_to_catch_up(self.task.graph, s.epochs) - len(losses)
+        if left <= 0 and min(losses) > self.rival:
+            return True
+        needed = (min(recent) - self.rival) * s.patience / left if left > 0 else 0.0
         return min(earlier) - min(recent) <= max(s.min_gain, needed)
 
     def fit(
@@ -179,6 +185,11 @@ class Trainer:
         self.best_weights, self.history = state["best"], [Epoch(*epoch) for epoch in history]
         moments = {int(name[4:]): part for name, part in state.items() if name.startswith("adam")}
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+
+
+def _epochs_to_catch_up(graph: Graph, epochs: int) -> int:
+    size = 10 * graph.num_nodes + graph.edge_index.size(1)  # A node costs as much as ten edges.
+    return min(epochs, max(epochs * LARGE_GRAPH // size, epochs // 6))
 
 
 def _optimizer(model: GraphModel, settings: TrainSettings, targets: int) -> torch.optim.Adam:
