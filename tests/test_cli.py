@@ -62,6 +62,7 @@ def test_from_tables_to_predictions(shop, capsys):
 def test_predict_reads_the_graph_as_training_did(shop, capsys):
     assert hopgt("train shop --directed --epochs 1 --out run --no-plots") == 0
     assert not list(shop.glob("run/*.png"))
+    capsys.readouterr()
     assert hopgt("predict run shop --out labels.csv") == 0
     assert "warning" not in capsys.readouterr().err
 

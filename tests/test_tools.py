@@ -136,11 +136,11 @@ def test_a_recorded_program_is_right_on_new_input_or_refused_by_name(name, tool)
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_vmap(name):
     function, reference, inputs, others = subject(name)
-    actual = torch.vmap(function)(
-        *map(torch.stack, zip(inputs, inputs if name == "hop_partition" else others, strict=True))
-    )
+    if name in ("hop_partition", "relation_sets"):  # Other edges give results of another size.
+        others = inputs
+    actual = torch.vmap(function)(*map(torch.stack, zip(inputs, others, strict=True)))
     assert_same(actual[0], reference(*inputs))
-    assert_same(actual[1], reference(*inputs if name == "hop_partition" else others))
+    assert_same(actual[1], reference(*others))
 
 
 @pytest.mark.parametrize("name", SUBJECTS)

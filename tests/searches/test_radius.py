@@ -98,3 +98,12 @@ def test_bad_input_names_its_cause(search_device, most):
     x[1, 1] = torch.inf
     with pytest.raises(ValueError, match="x to be finite"):
         hopgt.radius_graph(x, 1, batch, max_num_neighbors=most)
+
+
+@pytest.mark.parametrize("batch", [None, torch.arange(48) // 16])
+def test_points_without_columns_are_all_at_distance_zero(batch):
+    x = torch.empty(48, 0, dtype=torch.float64)
+    expected = hopgt.reference.radius_graph(x, 1.0, batch, max_num_neighbors=33)
+    assert expected.size(1) == 48 * (33 if batch is None else 15)
+    assert torch.equal(hopgt.radius_graph(x, 1.0, batch, max_num_neighbors=33), expected)
+    assert torch.equal(hopgt.knn_graph(x, 33, batch), expected)

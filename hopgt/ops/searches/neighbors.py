@@ -110,6 +110,8 @@ class Search:
 
     def _features(self, x_ids: Tensor | None, y_ids: Tensor | None, keep_half: bool = False) -> Any:
         sides = [(self.x, x_ids), (self.y, y_ids)]
+        if not self.x.shape[1]:  # The kernels need a column. One of zeros changes no distance.
+            sides = [(torch.zeros(len(x), 1, dtype=x.dtype, device=x.device), i) for x, i in sides]
         return kernel_features(sides[: 2 - self.is_self], self.cosine, keep_half)
 
 
