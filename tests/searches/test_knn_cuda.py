@@ -107,7 +107,7 @@ def test_a_query_in_a_million_points_computes_under_a_thousand_distances(monkeyp
     emulator.install(monkeypatch)
     x, before = CLOUDS[cloud](10**6, 3), emulator.counter("loads")
     found = hopgt.knn(x, x[:512], 16)
-    assert (emulator.counter("loads") - before) / 3 / 512 < 1000  # A box counts as two.
+    assert (emulator.counter("loads") - before) / 3 / 512 < 1000  # To points and to boxes.
     assert torch.equal(found[:, :32], hopgt.reference.knn(x, x[:2], 16))
 
 

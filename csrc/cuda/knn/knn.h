@@ -44,7 +44,7 @@ void knn_curve(knn::Problem problem, View keys, Stream stream);
 struct BoxTree {
   View order;        // int64 [points]: by their keys, and then by index.
   View coordinates;  // float64 [width, points], in that order.
-  View bounds;       // float64 [width, 2, boxes]: low and high, for the levels from the leaves up.
+  View bounds;       // float64 [width, boxes, 2]: low and high, for the levels from the leaves up.
   View firsts;       // int32 [boxes]: the smallest index in each box.
 };
 

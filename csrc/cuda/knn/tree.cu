@@ -1,4 +1,4 @@
-// KNN in few dimensions: a tree of boxes over the points in Morton order, and a warp for each
+// KNN in few dimensions: a tree of boxes over the points in Hilbert order, and a warp for each
 // query. The distance to a box is computed with the same roundings as that to a point, so it never
 // exceeds the distance to a point inside.
 #include "cuda/knn/warps.cuh"
@@ -27,6 +27,24 @@ __device__ int top_level(int64_t points) {
   return level;
 }
 
+// A cell's place on the Hilbert curve (Skilling, 2004). The curve never jumps, so the box around
+// a run of points is small. It overwrites `cell`.
+__device__ int64_t hilbert_index(int32_t* cell, int width, int bits) {
+  int64_t index = 0;
+  for (int bit = bits - 1; bit >= 0; --bit) {
+    const int32_t finer = (1 << bit) - 1;
+    for (int f = 0; f < width; ++f) {
+      const int32_t is_upper = cell[f] >> bit & 1;
+      index = 2 * index + (is_upper ^ (index & 1));  // Decodes the Gray code.
+      // Within this half, the curve is mirrored or has two axes swapped.
+      const int32_t swapped = is_upper ? 0 : (cell[0] ^ cell[f]) & finer;
+      cell[0] ^= is_upper ? finer : swapped;
+      cell[f] ^= swapped;
+    }
+  }
+  return index;
+}
+
 // Coordinates are squashed around a graph's typical point, so that outliers cost no resolution.
 __global__ void find_keys(const __grid_constant__ Problem problem, View keys) {
   const int64_t row = thread_index(), graphs = problem.segments.shape[0];
@@ -53,12 +71,13 @@ __global__ void find_keys(const __grid_constant__ Problem problem, View keys) {
           fmax(spread, knn::typical_value([&](int i) { return fabs(sampled(i, f) - middle); }));
     }
     if (spread == 0) spread = problem.magnitude;
+    int32_t cell[kWidest];
     for (int f = 0; f < width; ++f) {
       const double offset = feature(problem.x.values, row, f) - centre(f);
       const double share = fmin(fmax(0.5 + 0.5 * offset / (fabs(offset) + 4 * spread), 0.0), 1.0);
-      const int64_t cell = static_cast<int64_t>(share * ((1 << bits) - 1));
-      for (int bit = 0; bit < bits; ++bit) key |= (cell >> bit & 1) << (bit * width + f);
+      cell[f] = static_cast<int32_t>(share * ((1 << bits) - 1));
     }
+    key |= hilbert_index(cell, width, bits);
   }
   *keys.at<int64_t>(row) = key;
 }
@@ -78,13 +97,13 @@ __device__ void enclose(const Problem& problem, const BoxTree& tree, int level, 
       low = fmin(low, value), high = fmax(high, value),
       first = min(first, static_cast<int32_t>(point));
     } else {
-      low = fmin(low, *tree.bounds.at<double>(f, 0, below + child));
-      high = fmax(high, *tree.bounds.at<double>(f, 1, below + child));
+      low = fmin(low, *tree.bounds.at<double>(f, below + child, 0));
+      high = fmax(high, *tree.bounds.at<double>(f, below + child, 1));
       first = min(first, *tree.firsts.at<int32_t>(below + child));
     }
   }
   const int64_t place = level_start(level, points) + box;
-  *tree.bounds.at<double>(f, 0, place) = low, *tree.bounds.at<double>(f, 1, place) = high;
+  *tree.bounds.at<double>(f, place, 0) = low, *tree.bounds.at<double>(f, place, 1) = high;
   if (f == 0) *tree.firsts.at<int32_t>(place) = first;
 }
 
@@ -122,6 +141,7 @@ struct Walk {
   double position[kWidest];
   // For the open children on each level, a lane each. A visited one has the distance NaN.
   Neighbor bounds[kMostLevels][kWarp];
+  int32_t turns[kMostLevels][kWarp];  // The child with the lowest is visited next.
 
   __device__ void insert(Neighbor point, int k) {
     for (int first = (k - 1) / kWarp * kWarp; first >= 0; first -= kWarp) {
@@ -156,14 +176,25 @@ __global__ __launch_bounds__(kThreads) void search(const __grid_constant__ Probl
     const int64_t child = parent * kWarp + lane(), shift = 5 * (level + 1);
     if (child << shift >= segment.x_end || (child + 1) << shift <= segment.x_begin) return {NAN, 0};
     const int64_t box = level_start(level, points) + child;
-    double sum = 0;
+    double sum = 0, to_centre = 0;
     for (int f = 0; f < problem.width; ++f) {
       const double own = walk.position[f];
-      const double gap = level < 0 ? __ldg(tree.coordinates.at<double>(f, child)) - own
-                                   : fmax(fmax(__ldg(tree.bounds.at<double>(f, 0, box)) - own,
-                                               own - __ldg(tree.bounds.at<double>(f, 1, box))),
-                                          0.0);
+      double gap;
+      if (level < 0) {
+        gap = __ldg(tree.coordinates.at<double>(f, child)) - own;
+      } else {
+        const auto [low, high] = __ldg(reinterpret_cast<double2*>(tree.bounds.at<double>(f, box)));
+        const double offset = low / 2 + high / 2 - own;
+        gap = fmax(fmax(low - own, own - high), 0.0);
+        to_centre += offset * offset;
+      }
       sum += knn::unfused_product(gap, gap);
+    }
+    // The nearest box goes first. Several may hold the query, and then the one centred on it most
+    // likely holds its neighbours. The leading bits are enough to order them.
+    if (level >= 0) {
+      const int64_t bits = __double_as_longlong(sum + to_centre / 1000);
+      walk.turns[level][lane()] = (static_cast<int32_t>(bits >> 32) & -kWarp) | lane();
     }
     return {sum, level < 0 ? static_cast<int32_t>(*tree.order.at<int64_t>(child))
                            : *tree.firsts.at<int32_t>(box)};
@@ -172,9 +203,8 @@ __global__ __launch_bounds__(kThreads) void search(const __grid_constant__ Probl
   int64_t parent = 0;
   walk.bounds[top][lane()] = bound_of_child(top, 0);
   for (int level = top; level <= top;) {
-    // The leading bits of the distance are enough to take the nearest child first.
     Neighbor& own = walk.bounds[level][lane()];
-    const int key = (static_cast<int>(__double_as_longlong(own.distance) >> 32) & -kWarp) | lane();
+    const int key = walk.turns[level][lane()];
     const int nearest = __reduce_min_sync(kAllLanes, own < walk.best[k - 1] ? key : INT32_MAX);
     if (nearest == INT32_MAX) {
       ++level, parent /= kWarp;

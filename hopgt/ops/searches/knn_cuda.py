@@ -63,7 +63,7 @@ def _search_tree(problem: Problem, x: Tensor) -> None:
     tree = (
         keys.sort(stable=True).indices,
         x.new_empty(width, size, dtype=torch.float64),
-        x.new_empty(width, 2, boxes, dtype=torch.float64),
+        x.new_empty(width, boxes, 2, dtype=torch.float64),
         x.new_empty(boxes, dtype=torch.int32),
     )
     gpu.launch("knn_tree", x.device, problem, tree)
